@@ -1,0 +1,54 @@
+//! `weft generate`
+
+use std::io;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    connection::{RequestOptions, connect, explain, message},
+    print,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Generate {
+    /// What to ask. Without it, standard input is read.
+    prompt: Option<String>,
+    /// Continues the prompt as it stands, instead of answering it through the chat template.
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// Prints the reply as JSON, with its seed, tokens and usage.
+    #[arg(long)]
+    json: bool,
+    /// With --json, adds each generated token's logprob and this many alternatives.
+    #[arg(long, value_name = "N", requires = "json")]
+    logprobs: Option<u32>,
+    /// With --json, does the same for the prompt.
+    #[arg(long, value_name = "N", requires = "json")]
+    prompt_logprobs: Option<u32>,
+    #[command(flatten)]
+    options: RequestOptions,
+}
+
+impl Generate {
+    pub async fn run(self) -> Result<()> {
+        let mut client = connect(&self.options.url).await?;
+        let text = match self.prompt {
+            Some(text) => text,
+            None => io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?,
+        };
+        let mut request = self.options.request();
+        (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.prompt_logprobs);
+        if self.raw {
+            request.prompt = Some(text);
+        } else {
+            request.messages.push(message("user", &text));
+        }
+
+        let sampling = &self.options.sampling;
+        if !self.json && sampling.n() <= 1 && !sampling.use_beam_search {
+            return print::stream(&mut client, request).await.map(drop);
+        }
+        let reply = client.generate(request).await.map_err(explain)?.into_inner();
+        if self.json { print::json(&reply) } else { print::choices(&reply) }
+    }
+}

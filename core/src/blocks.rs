@@ -1,0 +1,69 @@
+//! Names for blocks of cached keys and values, the same on routers and workers.
+
+use std::hash::{Hash, Hasher};
+
+use crate::TokenId;
+
+/// Tokens in a block of the prefix cache.
+pub const BLOCK_TOKENS: usize = 16;
+
+/// Names a block together with the weights and every token before it.
+///
+/// It is a cryptographic hash, because a collision would hand one user another's context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BlockHash(u128);
+
+impl BlockHash {
+    /// The parent of every first block computed with these weights.
+    pub fn root(revision: &str) -> Self {
+        Self::truncating(blake3::derive_key("weft prefix cache root", revision.as_bytes()))
+    }
+
+    /// The hashes of the full blocks of `tokens`, which follow this block.
+    pub fn chain(self, tokens: &[TokenId]) -> impl Iterator<Item = Self> {
+        tokens.as_chunks().0.iter().scan(self, |parent, block| {
+            *parent = parent.child(block);
+            Some(*parent)
+        })
+    }
+
+    fn child(self, block: &[TokenId; BLOCK_TOKENS]) -> Self {
+        // With the parent as the key, the tokens fill exactly one 64-byte BLAKE3 compression.
+        let mut key = [0; blake3::KEY_LEN];
+        key[..16].copy_from_slice(&self.0.to_le_bytes());
+        Self::truncating(blake3::keyed_hash(&key, block.map(TokenId::to_le_bytes).as_flattened()).into())
+    }
+
+    fn truncating(digest: [u8; 32]) -> Self {
+        Self(u128::from_le_bytes(digest.as_chunks().0[0]))
+    }
+}
+
+impl Hash for BlockHash {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.0 as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hashes(revision: &str, tokens: &[TokenId]) -> Vec<BlockHash> {
+        BlockHash::root(revision).chain(tokens).collect()
+    }
+
+    #[test]
+    fn a_changed_token_renames_its_block_and_all_later_ones() {
+        let mut tokens: Vec<_> = (0..50).collect();
+        let before = hashes("a", &tokens);
+        tokens[BLOCK_TOKENS] = 999;
+        let same: Vec<_> = before.iter().zip(hashes("a", &tokens)).map(|(a, b)| *a == b).collect();
+        assert_eq!(same, [true, false, false]);
+    }
+
+    #[test]
+    fn other_weights_share_no_block() {
+        assert_ne!(hashes("a", &[7; 16]), hashes("b", &[7; 16]));
+    }
+}

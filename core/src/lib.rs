@@ -1,0 +1,16 @@
+//! What every role shares: requests and their validation, model files, block hashes and cluster records.
+
+pub mod blocks;
+pub mod cluster;
+pub mod model;
+pub mod net;
+pub mod request;
+
+/// An index into a model's vocabulary.
+pub type TokenId = u32;
+
+/// The folder in which the user's programs keep their caches.
+pub fn cache_home() -> std::path::PathBuf {
+    let configured = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
+    configured.map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), Into::into)
+}

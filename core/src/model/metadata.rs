@@ -1,0 +1,135 @@
+//! What a checkpoint's small JSON files say about prompting and ending.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use weft_proto::v1::Sampling;
+
+use super::{
+    ModelFiles, Tokenizer, read_json, read_text,
+    source::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG},
+};
+use crate::{TokenId, request};
+
+#[derive(Clone, Debug)]
+pub struct Metadata {
+    /// The number of logits, which may be above the number of tokens that have text.
+    pub vocab_size: usize,
+    pub eos_tokens: Vec<TokenId>,
+    /// The sampling defaults of `generation_config.json`.
+    pub recommended: Sampling,
+    pub chat_template: Option<String>,
+    /// `bos_token` and its like, which templates use as variables.
+    pub named_tokens: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum TokenIds {
+    One(TokenId),
+    Several(Vec<TokenId>),
+}
+
+#[derive(Deserialize)]
+struct Config {
+    vocab_size: usize,
+    eos_token_id: Option<TokenIds>,
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationConfig {
+    eos_token_id: Option<TokenIds>,
+    do_sample: Option<bool>,
+    temperature: Option<f64>,
+    top_k: Option<i64>,
+    top_p: Option<f64>,
+    min_p: Option<f64>,
+    typical_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+}
+
+impl Metadata {
+    pub fn read(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self> {
+        let config: Config = read_json(files.config())?;
+        let generation: GenerationConfig = read_optional(files, GENERATION_CONFIG)?;
+        let tokenizer_config: BTreeMap<String, Value> = read_optional(files, TOKENIZER_CONFIG)?;
+
+        let recommended = generation.recommended();
+        request::Sampling::parse(&recommended, config.vocab_size)
+            .with_context(|| format!("cannot use {}", files.path(GENERATION_CONFIG).display()))?;
+        let named_tokens = named_tokens(&tokenizer_config);
+
+        // Each of the three files may name an end-of-sequence token that the others lack.
+        let mut eos_tokens = BTreeSet::new();
+        for ids in [config.eos_token_id, generation.eos_token_id].into_iter().flatten() {
+            eos_tokens.extend(match ids {
+                TokenIds::One(id) => vec![id],
+                TokenIds::Several(ids) => ids,
+            });
+        }
+        eos_tokens.extend(named_tokens.get("eos_token").and_then(|text| tokenizer.token_id(text)));
+        eos_tokens.retain(|&token| (token as usize) < config.vocab_size);
+
+        let template_file = files.path(CHAT_TEMPLATE);
+        let chat_template = if template_file.exists() {
+            Some(read_text(&template_file)?)
+        } else {
+            tokenizer_config.get("chat_template").and_then(default_template)
+        };
+        Ok(Self {
+            vocab_size: config.vocab_size,
+            eos_tokens: eos_tokens.into_iter().collect(),
+            recommended,
+            chat_template,
+            named_tokens,
+        })
+    }
+
+    pub fn limits(&self, context_length: usize) -> request::ModelLimits {
+        request::ModelLimits {
+            vocab_size: self.vocab_size,
+            context_length,
+            eos_tokens: self.eos_tokens.clone(),
+        }
+    }
+}
+
+impl GenerationConfig {
+    fn recommended(&self) -> Sampling {
+        Sampling {
+            temperature: if self.do_sample == Some(false) { Some(0.0) } else { self.temperature },
+            top_k: self.top_k.filter(|&k| k > 0),
+            top_p: self.top_p,
+            min_p: self.min_p.filter(|&p| p > 0.0),
+            typical_p: self.typical_p,
+            repetition_penalty: self.repetition_penalty,
+            ..Sampling::default()
+        }
+    }
+}
+
+fn read_optional<T: DeserializeOwned + Default>(files: &ModelFiles, name: &str) -> Result<T> {
+    let path = files.path(name);
+    if path.exists() { read_json(&path) } else { Ok(T::default()) }
+}
+
+/// A token is written as its text, or as an object with `content`.
+fn named_tokens(tokenizer_config: &BTreeMap<String, Value>) -> BTreeMap<String, String> {
+    let tokens = tokenizer_config.iter().filter(|(name, _)| name.ends_with("_token"));
+    tokens
+        .filter_map(|(name, token)| {
+            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
+        })
+        .collect()
+}
+
+/// `chat_template` is one template, or a list of named ones.
+fn default_template(entry: &Value) -> Option<String> {
+    let template = match entry.as_array() {
+        Some(named) => &named.iter().find(|template| template["name"] == "default")?["template"],
+        None => entry,
+    };
+    template.as_str().map(String::from)
+}

@@ -1,0 +1,29 @@
+//! A checkpoint's files: where they come from, and what all but the weights say.
+
+mod hub;
+mod metadata;
+mod source;
+mod tokenizer;
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+pub use self::{
+    metadata::Metadata,
+    source::{ModelFiles, ModelSource, Weights},
+    tokenizer::Tokenizer,
+};
+
+/// Reads a text file. Editors on Windows put a byte-order mark first, which is no part of the text.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a JSON file. An error names the file and the place in it.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&read_text(path)?))
+        .with_context(|| format!("cannot understand {}", path.display()))
+}

@@ -1,0 +1,177 @@
+//! A request, checked once into types that inner code can trust.
+
+mod defaults;
+mod field;
+mod sampling;
+
+use weft_proto::{internal::v1::RunRequest, v1};
+
+use self::field::{check_count, in_range};
+pub use self::{
+    defaults::{Presets, fill_defaults},
+    field::{FieldError, check_strings, check_tokens},
+    sampling::{Beams, Dry, Mirostat, MirostatMode, Penalties, Sampling, Truncation},
+};
+use crate::TokenId;
+
+const MAX_TOP_LOGPROBS: u32 = 20;
+const MAX_STOP_TOKENS: usize = 64;
+
+/// What a request is checked against.
+#[derive(Clone, Debug)]
+pub struct ModelLimits {
+    pub vocab_size: usize,
+    /// The most tokens that a prompt and its reply may have together.
+    pub context_length: usize,
+    pub eos_tokens: Vec<TokenId>,
+}
+
+/// One stream's work, as a worker runs it.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    pub prompt: Vec<TokenId>,
+    pub sampling: Sampling,
+    pub ending: Ending,
+    /// Which of the request's choices this is.
+    pub choice: u32,
+    /// How many alternatives each generated token comes with, if logprobs are wanted.
+    pub logprobs: Option<usize>,
+    pub scoring: Option<Scoring>,
+    pub priority: Priority,
+    pub progress: Progress,
+}
+
+/// The ways of ending that show in tokens. Stop strings show in text, so the router matches them.
+#[derive(Clone, Debug)]
+pub struct Ending {
+    /// Already cut to what the context has room for.
+    pub max_tokens: usize,
+    pub min_tokens: usize,
+    pub stop_tokens: Vec<TokenId>,
+    /// Empty with `ignore_eos`.
+    pub eos_tokens: Vec<TokenId>,
+}
+
+/// Which prompt tokens get logprobs.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring {
+    /// At least 1, since nothing predicts the first token.
+    pub first_token: usize,
+    pub alternatives: usize,
+}
+
+/// How far a resumed stream had come.
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    pub generated: Vec<TokenId>,
+    pub mirostat_mu: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    Low,
+    Normal,
+    High,
+    Critical,
+}
+
+impl Generation {
+    /// Checks every field. The router calls this to refuse early, and the worker to get its types.
+    pub fn parse(request: &RunRequest, model: &ModelLimits) -> Result<Self, FieldError> {
+        if request.prompt.is_empty() {
+            return Err(FieldError::new("prompt", "is empty, and the model needs at least one token"));
+        }
+        check_tokens("prompt", &request.prompt, model.vocab_size)?;
+        check_tokens("generated", &request.generated, model.vocab_size)?;
+        let sampling = Sampling::parse(&request.sampling.clone().unwrap_or_default(), model.vocab_size)?;
+        let ending = Ending::parse(&request.ending.clone().unwrap_or_default(), request.prompt.len(), model)?;
+        if sampling.beams.is_some() {
+            check_beam_search(request, &ending)?;
+        }
+        if request.generated.len() >= ending.max_tokens.max(1) {
+            return Err(FieldError::new("generated", "already reaches max_tokens"));
+        }
+        let scoring = alternatives("prompt_logprobs", request.prompt_logprobs)?.map(|alternatives| {
+            let first = in_range("first_token", request.first_scored as usize, 1..=request.prompt.len())?;
+            Ok(Scoring { first_token: first, alternatives })
+        });
+        Ok(Self {
+            prompt: request.prompt.clone(),
+            sampling,
+            ending,
+            choice: request.choice,
+            logprobs: alternatives("logprobs", request.logprobs)?,
+            scoring: scoring.transpose()?,
+            priority: Priority::parse(request.priority)?,
+            progress: Progress { generated: request.generated.clone(), mirostat_mu: request.mirostat_mu },
+        })
+    }
+}
+
+/// Checks how many top logprobs a request asks for.
+pub fn alternatives(field: &'static str, count: Option<u32>) -> Result<Option<usize>, FieldError> {
+    count.map(|count| Ok(in_range(field, count, 0..=MAX_TOP_LOGPROBS)? as usize)).transpose()
+}
+
+fn check_beam_search(request: &RunRequest, ending: &Ending) -> Result<(), FieldError> {
+    if request.ending.as_ref().is_some_and(|ending| !ending.stop.is_empty()) {
+        return Err(FieldError::new("stop", "cannot be used with beam search; stop_token_ids can"));
+    }
+    if ending.max_tokens == 0 {
+        return Err(FieldError::new("max_tokens", "must be at least 1 with beam search"));
+    }
+    Ok(())
+}
+
+impl Ending {
+    fn parse(ending: &v1::Ending, prompt_tokens: usize, model: &ModelLimits) -> Result<Self, FieldError> {
+        let wanted = ending.max_tokens.map_or(usize::MAX, |max| max as usize);
+        if prompt_tokens + wanted.min(1) > model.context_length {
+            return Err(FieldError::prompt_too_long(prompt_tokens, model.context_length));
+        }
+        check_strings("stop", &ending.stop)?;
+        check_count("stop_token_ids", ending.stop_token_ids.len(), MAX_STOP_TOKENS)?;
+        check_tokens("stop_token_ids", &ending.stop_token_ids, model.vocab_size)?;
+        let min_tokens = ending.min_tokens() as usize;
+        if min_tokens > wanted {
+            return Err(FieldError::new(
+                "min_tokens",
+                format!("is {min_tokens}, above max_tokens ({wanted})"),
+            ));
+        }
+        Ok(Self {
+            max_tokens: wanted.min(model.context_length - prompt_tokens),
+            min_tokens,
+            stop_tokens: ending.stop_token_ids.clone(),
+            eos_tokens: if ending.ignore_eos { Vec::new() } else { model.eos_tokens.clone() },
+        })
+    }
+
+    /// Every token that ends the reply.
+    pub fn final_tokens(&self) -> impl Iterator<Item = TokenId> {
+        self.eos_tokens.iter().chain(&self.stop_tokens).copied()
+    }
+
+    /// Why the reply ends if `token` brings it to `length` tokens.
+    pub fn reason(&self, token: TokenId, length: usize) -> Option<v1::FinishReason> {
+        if self.stop_tokens.contains(&token) {
+            Some(v1::FinishReason::Stop)
+        } else if self.eos_tokens.contains(&token) {
+            Some(v1::FinishReason::Eos)
+        } else {
+            (length >= self.max_tokens).then_some(v1::FinishReason::Length)
+        }
+    }
+}
+
+impl Priority {
+    fn parse(number: i32) -> Result<Self, FieldError> {
+        match v1::Priority::try_from(number) {
+            Ok(v1::Priority::Low) => Ok(Self::Low),
+            Ok(v1::Priority::Unspecified | v1::Priority::Normal) => Ok(Self::Normal),
+            Ok(v1::Priority::High) => Ok(Self::High),
+            Ok(v1::Priority::Critical) => Ok(Self::Critical),
+            Err(_) => Err(FieldError::new("priority", format!("has no level {number}"))),
+        }
+    }
+}

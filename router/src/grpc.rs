@@ -1,0 +1,146 @@
+//! The gRPC front end: `weft.v1.Inference`, health and reflection.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures::stream::BoxStream;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, server::NamedService};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use weft_core::{
+    net,
+    request::{FieldError, alternatives},
+};
+use weft_proto::v1::{
+    DetokenizeRequest, DetokenizeResponse, Ending, GenerateRequest, GenerateResponse, ListModelsRequest,
+    ListModelsResponse, ScoreRequest, ScoreResponse, TokenizeRequest, TokenizeResponse,
+    inference_server::{Inference, InferenceServer},
+};
+
+use crate::{
+    Readiness, Router,
+    reply::{Reply, new_request_id},
+    request::Prepared,
+};
+
+pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: CancellationToken) -> Result<()> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(report_health(reporter, router.readiness()));
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(weft_proto::PUBLIC_DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    tonic::transport::Server::builder()
+        .add_service(InferenceServer::from_arc(router).max_decoding_message_size(net::MAX_MESSAGE_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .serve_with_incoming_shutdown(net::incoming(listener), stop.cancelled())
+        .await?;
+    Ok(())
+}
+
+async fn report_health(reporter: HealthReporter, mut readiness: Readiness) {
+    loop {
+        let status = if readiness.is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for service in ["", InferenceServer::<Router>::NAME] {
+            reporter.set_service_status(service, status).await;
+        }
+        if !readiness.changed().await {
+            return;
+        }
+    }
+}
+
+impl Router {
+    /// Starts a reply, with the headers that say which request and worker it is.
+    async fn respond(&self, request: Prepared) -> Result<Response<Reply>, Status> {
+        let id = new_request_id();
+        let reply = self.start(id.clone(), request).await?;
+        let headers = [("x-request-id", id.parse()), ("x-weft-worker", reply.worker.parse())];
+        let mut response = Response::new(reply);
+        for (name, value) in headers {
+            if let Ok(value) = value {
+                response.metadata_mut().insert(name, value);
+            }
+        }
+        Ok(response)
+    }
+
+    async fn respond_whole(&self, request: Prepared) -> Result<Response<GenerateResponse>, Status> {
+        let (headers, reply, extensions) = self.respond(request).await?.into_parts();
+        Ok(Response::from_parts(headers, reply.whole().await?, extensions))
+    }
+}
+
+#[tonic::async_trait]
+impl Inference for Router {
+    type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse, Status>>;
+
+    async fn generate(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<GenerateResponse>, Status> {
+        self.respond_whole(self.prepare(request.into_inner()).await?).await
+    }
+
+    async fn generate_stream(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<Self::GenerateStreamStream>, Status> {
+        let request = self.prepare(request.into_inner()).await?;
+        if request.is_beam_search {
+            return Err(FieldError::new("use_beam_search", "cannot be streamed; call Generate").into());
+        }
+        Ok(self.respond(request).await?.map(|reply| reply.pieces))
+    }
+
+    async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
+        let ScoreRequest { model, prompt, token_ids, messages, top_logprobs, first_token, priority } =
+            request.into_inner();
+        alternatives("top_logprobs", Some(top_logprobs))?;
+        let request = GenerateRequest {
+            model,
+            prompt,
+            token_ids,
+            messages,
+            priority,
+            prompt_logprobs: Some(top_logprobs),
+            ending: Some(Ending { max_tokens: Some(0), ..Ending::default() }),
+            ..GenerateRequest::default()
+        };
+        let response =
+            self.respond_whole(self.prepare_scoring_from(request, first_token.unwrap_or(1)).await?).await?;
+        if let Some(failed) = response.get_ref().choices.iter().find_map(crate::reply::failure) {
+            return Err(failed);
+        }
+        Ok(response.map(|whole| ScoreResponse {
+            total_logprob: whole.prompt_logprobs.iter().map(|token| f64::from(token.logprob)).sum(),
+            logprobs: whole.prompt_logprobs,
+            usage: whole.usage,
+        }))
+    }
+
+    async fn tokenize(
+        &self,
+        request: Request<TokenizeRequest>,
+    ) -> Result<Response<TokenizeResponse>, Status> {
+        Ok(Response::new(Router::tokenize(self, request.into_inner()).await?))
+    }
+
+    async fn detokenize(
+        &self,
+        request: Request<DetokenizeRequest>,
+    ) -> Result<Response<DetokenizeResponse>, Status> {
+        Ok(Response::new(DetokenizeResponse { text: Router::detokenize(self, request.into_inner()).await? }))
+    }
+
+    async fn list_models(
+        &self,
+        _: Request<ListModelsRequest>,
+    ) -> Result<Response<ListModelsResponse>, Status> {
+        Ok(Response::new(ListModelsResponse { models: self.catalog.list() }))
+    }
+}

@@ -1,0 +1,140 @@
+//! `POST /v1/chat/completions`
+
+use std::{collections::HashSet, sync::Arc};
+
+use axum::{Extension, extract::State, response::Response};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use weft_core::request::{FieldError, alternatives};
+use weft_proto::v1::{GenerateRequest, TokenLogprob};
+
+use super::{
+    ApiError, Identified, RequestId,
+    body::{Body, FromBody, Strict},
+    message::{self, Message},
+    respond::{Format, respond, token_text},
+    settings::{self, Delivery},
+};
+use crate::Router;
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct ChatFields {
+    /// The conversation to answer.
+    #[schema(inline)]
+    messages: Vec<Message>,
+    /// Returns the model's own logprob of each generated token.
+    logprobs: bool,
+    /// With logprobs, also returns this many best alternatives for each, up to 20.
+    top_logprobs: Option<u32>,
+}
+
+pub struct ChatCall(GenerateRequest, Delivery);
+
+impl FromBody for ChatCall {
+    fn from_body(body: &mut Body) -> Result<Self, FieldError> {
+        message::drop_null_fields(body);
+        let ChatFields { messages, logprobs, top_logprobs } = body.take()?;
+        let (request, delivery) = settings::take(body, u32::MAX)?;
+        if messages.is_empty() {
+            return Err(FieldError::new("messages", "must have at least one message"));
+        }
+        if alternatives("top_logprobs", top_logprobs)? > Some(0) && !logprobs {
+            return Err(FieldError::new("top_logprobs", "needs logprobs to be true"));
+        }
+        let logprobs = logprobs.then(|| top_logprobs.unwrap_or(0));
+        Ok(Self(GenerateRequest { messages: message::convert(messages)?, logprobs, ..request }, delivery))
+    }
+}
+
+pub(super) async fn handle(
+    State(router): State<Arc<Router>>,
+    Extension(RequestId(id)): Identified,
+    Strict(ChatCall(request, delivery)): Strict<ChatCall>,
+) -> Result<Response, ApiError> {
+    let format = ChatFormat {
+        is_streamed: delivery.stream.is_some(),
+        with_logprobs: request.logprobs.is_some(),
+        begun: [].into(),
+    };
+    respond(&router, id, vec![router.prepare(request).await?], delivery, format).await
+}
+
+struct ChatFormat {
+    is_streamed: bool,
+    with_logprobs: bool,
+    begun: HashSet<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatContent {
+    /// The whole reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(inline)]
+    message: Option<Turn>,
+    /// In a stream, the next piece of the reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(inline)]
+    delta: Option<Turn>,
+    #[schema(inline)]
+    logprobs: Option<Logprobs>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Turn {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: String,
+    /// Always null.
+    refusal: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Logprobs {
+    #[schema(inline)]
+    content: Vec<Position>,
+    /// Always null.
+    refusal: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Position {
+    #[serde(flatten)]
+    #[schema(inline)]
+    chosen: Token,
+    #[schema(inline)]
+    top_logprobs: Vec<Token>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Token {
+    token: String,
+    logprob: f32,
+    bytes: Vec<u8>,
+}
+
+impl Format for ChatFormat {
+    type Content = ChatContent;
+    const ID_PREFIX: &str = "chatcmpl";
+    const WHOLE_OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn content(&mut self, index: u32, text: String, logprobs: Vec<TokenLogprob>) -> ChatContent {
+        let turn = Some(Turn {
+            role: self.begun.insert(index).then_some("assistant"),
+            content: text,
+            refusal: None,
+        });
+        let (message, delta) = if self.is_streamed { (None, turn) } else { (turn, None) };
+        let token = |token: &TokenLogprob| Token {
+            token: token_text(&token.token),
+            logprob: token.logprob,
+            bytes: token.token.clone(),
+        };
+        let positions = logprobs
+            .iter()
+            .map(|at| Position { chosen: token(at), top_logprobs: at.top.iter().map(token).collect() });
+        let logprobs = self.with_logprobs.then(|| Logprobs { content: positions.collect(), refusal: None });
+        ChatContent { message, delta, logprobs }
+    }
+}

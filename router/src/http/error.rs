@@ -1,0 +1,74 @@
+//! Errors in OpenAI's shape.
+
+use axum::{
+    Json,
+    http::{StatusCode, header::RETRY_AFTER},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use tonic::{Code, Status};
+use utoipa::ToSchema;
+use weft_core::request::FieldError;
+
+#[derive(Serialize, ToSchema)]
+pub struct ApiError {
+    #[serde(skip)]
+    status: StatusCode,
+    #[schema(inline)]
+    error: Detail,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Detail {
+    /// What was wrong.
+    message: String,
+    /// invalid_request_error, rate_limit_error or server_error.
+    r#type: &'static str,
+    /// The field at fault, if there is one.
+    param: Option<String>,
+    /// model_not_found, if that is the cause.
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let kind = match status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        Self { status, error: Detail { message: message.into(), r#type: kind, param: None, code: None } }
+    }
+}
+
+impl From<Status> for ApiError {
+    fn from(status: Status) -> Self {
+        let code = match status.code() {
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        let mut error = Self::new(code, status.message());
+        let field =
+            status.metadata().get_bin(FieldError::METADATA_KEY).and_then(|field| field.to_bytes().ok());
+        error.error.param = field.map(|field| String::from_utf8_lossy(&field).into());
+        error.error.code = (code == StatusCode::NOT_FOUND).then_some("model_not_found");
+        error
+    }
+}
+
+impl From<FieldError> for ApiError {
+    fn from(error: FieldError) -> Self {
+        Status::from(error).into()
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let is_passing =
+            matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        (self.status, is_passing.then_some([(RETRY_AFTER, "1")]), Json(self)).into_response()
+    }
+}

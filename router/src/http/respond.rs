@@ -1,0 +1,242 @@
+//! Sending replies in OpenAI's shape, whole or as server-sent events.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use axum::{
+    Json,
+    http::HeaderValue,
+    response::{
+        IntoResponse, Response,
+        sse::{Event, Sse},
+    },
+};
+use futures::{Stream, StreamExt, TryStreamExt, future::try_join_all, stream};
+use serde::Serialize;
+use utoipa::ToSchema;
+use weft_core::{TokenId, request::FieldError};
+use weft_proto::v1::{self, FinishReason, TokenLogprob};
+
+use super::{
+    ApiError,
+    settings::{Delivery, StreamOptions},
+};
+use crate::{
+    Router,
+    reply::{Reply, failure},
+    request::Prepared,
+};
+
+/// What differs between chat and completions.
+pub trait Format: Send + 'static {
+    /// The fields of a choice that hold its text and logprobs.
+    type Content: Serialize;
+    const ID_PREFIX: &str;
+    const WHOLE_OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+
+    /// Comes before the first content for that prompt.
+    fn prompt_scored(&mut self, _prompt: usize, _logprobs: Vec<TokenLogprob>) {}
+    fn content(&mut self, index: u32, text: String, logprobs: Vec<TokenLogprob>) -> Self::Content;
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Completion<'a, Content> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    /// The seed that was used. Sending it again repeats the reply.
+    seed: i64,
+    #[schema(inline)]
+    choices: Vec<Choice<Content>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(inline)]
+    usage: Option<Usage>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Choice<Content> {
+    index: u32,
+    #[serde(flatten)]
+    #[schema(inline)]
+    content: Content,
+    /// stop, length or content_filter; null until the choice ends.
+    finish_reason: Option<&'static str>,
+    /// The caller's stop string or stop token that ended the choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<serde_json::Value>,
+    /// With return_token_ids, the generated tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<u32>>)]
+    token_ids: Option<Vec<TokenId>>,
+    /// With beam search, the beam's score.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    score: Option<f64>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: u32,
+    completion_tokens: u32,
+    total_tokens: u32,
+    #[schema(inline)]
+    prompt_tokens_details: PromptTokensDetails,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct PromptTokensDetails {
+    /// How many prompt tokens came from the prefix cache.
+    cached_tokens: u32,
+}
+
+/// Joins the replies to a call's prompts into one completion.
+struct Writer<F> {
+    format: F,
+    id: String,
+    created: u64,
+    model: String,
+    seed: i64,
+    choices_per_prompt: u32,
+    with_token_ids: bool,
+    /// Each prompt's usage so far.
+    usages: BTreeMap<usize, v1::Usage>,
+}
+
+pub async fn respond<F: Format>(
+    router: &Router,
+    id: String,
+    prompts: Vec<Prepared>,
+    delivery: Delivery,
+    format: F,
+) -> Result<Response, ApiError> {
+    let first = &prompts[0];
+    if first.is_beam_search && delivery.stream.is_some() {
+        return Err(FieldError::new("use_beam_search", "cannot be used with stream").into());
+    }
+    let writer = Writer {
+        format,
+        id: format!("{}-{id}", F::ID_PREFIX),
+        created: unix_time(),
+        model: first.model.name.clone(),
+        seed: first.seed(),
+        choices_per_prompt: first.choices,
+        with_token_ids: delivery.token_ids,
+        usages: BTreeMap::new(),
+    };
+    let replies = try_join_all(prompts.into_iter().map(|prompt| router.start(id.clone(), prompt))).await?;
+    let worker = HeaderValue::from_str(&replies[0].worker).ok().map(|worker| [("x-weft-worker", worker)]);
+    let response = match delivery.stream {
+        Some(options) => Sse::new(writer.events(replies, options).map(Ok::<_, Infallible>)).into_response(),
+        None => writer.whole(replies).await?,
+    };
+    Ok((worker, response).into_response())
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+/// A token's text. One that is part of a character is spelled in escapes, as OpenAI does.
+pub fn token_text(bytes: &[u8]) -> String {
+    str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
+}
+
+impl<F: Format> Writer<F> {
+    async fn whole(mut self, replies: Vec<Reply>) -> Result<Response, ApiError> {
+        let mut choices = Vec::new();
+        for (prompt, whole) in
+            try_join_all(replies.into_iter().map(Reply::whole)).await?.into_iter().enumerate()
+        {
+            choices.extend(self.choices(prompt, whole)?);
+        }
+        Ok(Json(self.completion(F::WHOLE_OBJECT, choices, true)).into_response())
+    }
+
+    fn events(mut self, replies: Vec<Reply>, options: StreamOptions) -> impl Stream<Item = Event> {
+        let numbered =
+            replies.into_iter().enumerate().map(|(prompt, reply)| reply.pieces.map_ok(move |p| (prompt, p)));
+        let mut pieces = stream::select_all(numbered);
+        async_stream::stream! {
+            while let Some(piece) = pieces.next().await {
+                let choices = piece.map_err(ApiError::from).and_then(|(prompt, piece)| self.choices(prompt, piece));
+                let with_usage = options.continuous_usage_stats == Some(true);
+                let chunk = choices.map(|choices| event(self.completion(F::CHUNK_OBJECT, choices, with_usage)));
+                match chunk {
+                    Ok(chunk) => yield chunk,
+                    Err(error) => {
+                        yield event(error);
+                        return;
+                    }
+                }
+            }
+            if options.include_usage == Some(true) {
+                yield event(self.completion(F::CHUNK_OBJECT, Vec::new(), true));
+            }
+            yield Event::default().data("[DONE]");
+        }
+    }
+
+    fn choices(
+        &mut self,
+        prompt: usize,
+        piece: v1::GenerateResponse,
+    ) -> Result<Vec<Choice<F::Content>>, ApiError> {
+        if self.usages.insert(prompt, piece.usage.unwrap_or_default()).is_none() {
+            self.format.prompt_scored(prompt, piece.prompt_logprobs);
+        }
+        let convert = |choice: v1::Choice| {
+            let finish_reason = match choice.finish_reason() {
+                FinishReason::Length => Some("length"),
+                FinishReason::Stop | FinishReason::Eos => Some("stop"),
+                FinishReason::ContentFilter => Some("content_filter"),
+                _ => failure(&choice).map_or(Ok(None), Err)?,
+            };
+            let index = prompt as u32 * self.choices_per_prompt + choice.index;
+            Ok(Choice {
+                index,
+                content: self.format.content(index, choice.text, choice.logprobs),
+                finish_reason,
+                stop_reason: choice.stop_string.map(Into::into).or(choice.stop_token_id.map(Into::into)),
+                token_ids: self.with_token_ids.then_some(choice.token_ids),
+                score: choice.score,
+            })
+        };
+        piece.choices.into_iter().map(convert).collect()
+    }
+
+    fn completion(
+        &self,
+        object: &'static str,
+        choices: Vec<Choice<F::Content>>,
+        with_usage: bool,
+    ) -> Completion<'_, F::Content> {
+        let usage = with_usage.then(|| self.usage());
+        Completion {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.model,
+            seed: self.seed,
+            choices,
+            usage,
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        let mut sum = Usage::default();
+        for usage in self.usages.values() {
+            sum.prompt_tokens += usage.prompt_tokens;
+            sum.completion_tokens += usage.completion_tokens;
+            sum.prompt_tokens_details.cached_tokens += usage.cached_tokens;
+        }
+        Usage { total_tokens: sum.prompt_tokens + sum.completion_tokens, ..sum }
+    }
+}
+
+fn event(data: impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(&data).expect("replies have only string keys"))
+}

@@ -1,0 +1,69 @@
+//! The router: Weft's gRPC and HTTP front ends, and all that lies between text and a worker's tokens.
+//!
+//! A request is checked and rendered (`request`), sent to a worker (`routing`, `reply`), and its tokens
+//! are turned back into text (`output`).
+
+mod catalog;
+mod grpc;
+mod http;
+mod output;
+mod prompt;
+mod reply;
+mod request;
+mod routing;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use weft_core::{cluster::Store, request::Presets};
+
+use self::catalog::Catalog;
+pub use self::catalog::Readiness;
+
+/// How long replies get to finish once the router is told to stop.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(30);
+/// How long their last pieces then get to leave.
+const SHUTDOWN_FLUSH: Duration = Duration::from_secs(1);
+
+pub struct Router {
+    catalog: Catalog,
+    presets: Presets,
+    /// Ends every open reply with CANCELLED.
+    giving_up: CancellationToken,
+}
+
+impl Router {
+    pub fn new(store: &Store, presets: Presets) -> Arc<Self> {
+        Arc::new(Self { catalog: Catalog::follow(store), presets, giving_up: CancellationToken::new() })
+    }
+
+    /// Follows which models can be served.
+    pub fn readiness(&self) -> Readiness {
+        self.catalog.readiness()
+    }
+
+    /// Serves both APIs until `stop` is cancelled and the open replies have ended.
+    pub async fn serve(
+        self: Arc<Self>,
+        http: TcpListener,
+        grpc: TcpListener,
+        stop: CancellationToken,
+    ) -> Result<()> {
+        let http =
+            async { http::serve(self.clone(), http, stop.clone()).await.context("the HTTP server failed") };
+        let grpc =
+            async { grpc::serve(self.clone(), grpc, stop.clone()).await.context("the gRPC server failed") };
+        let out_of_patience = async {
+            stop.cancelled().await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
+            self.giving_up.cancel();
+            tokio::time::sleep(SHUTDOWN_FLUSH).await;
+        };
+        tokio::select! {
+            served = futures::future::try_join(http, grpc) => served.map(drop),
+            () = out_of_patience => Ok(()),
+        }
+    }
+}

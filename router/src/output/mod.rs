@@ -1,0 +1,150 @@
+//! From a worker's tokens to a choice's text.
+//!
+//! Bytes are held back while they may be half a character, or the start of a stop string or a blocked
+//! phrase. A token's id and logprob are held with its bytes, or they would give a blocked phrase away.
+
+mod phrases;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use weft_core::{TokenId, model::Tokenizer};
+use weft_proto::{
+    internal::v1::RunEvent,
+    v1::{Choice, FinishReason, TokenLogprob},
+};
+
+pub use self::phrases::Phrases;
+
+/// What all choices of a request share.
+pub struct TextRules {
+    pub tokenizer: Arc<Tokenizer>,
+    pub stops: Option<Phrases>,
+    pub blocked: Option<Arc<Phrases>>,
+    pub include_stop: bool,
+    pub min_tokens: usize,
+    /// Whether the reply begins a text of its own, rather than continuing the prompt's.
+    pub starts_text: bool,
+}
+
+pub struct ChoiceWriter {
+    rules: Arc<TextRules>,
+    held_bytes: Vec<u8>,
+    held_tokens: VecDeque<HeldToken>,
+    /// The bytes before `held_bytes`.
+    released: usize,
+    generated: usize,
+    piece: Choice,
+}
+
+struct HeldToken {
+    id: TokenId,
+    logprob: Option<TokenLogprob>,
+    /// Where its bytes end, counted from the start of the reply.
+    end: usize,
+}
+
+impl ChoiceWriter {
+    pub fn new(rules: Arc<TextRules>) -> Self {
+        let (held_bytes, held_tokens, piece) = Default::default();
+        Self { rules, held_bytes, held_tokens, released: 0, generated: 0, piece }
+    }
+
+    /// How many tokens the choice has, counting those held back.
+    pub fn generated(&self) -> usize {
+        self.generated
+    }
+
+    /// What an event adds to the choice. After a piece with a finish reason there must be no more.
+    pub fn write(&mut self, event: RunEvent) -> Choice {
+        let reason = event.finish_reason();
+        let mut logprobs = event.logprobs.into_iter();
+        for (index, &token) in event.tokens.iter().enumerate() {
+            let is_last = index + 1 == event.tokens.len();
+            let is_silent = match reason {
+                FinishReason::Eos => is_last,
+                FinishReason::Stop => is_last && !self.rules.include_stop,
+                _ => false,
+            };
+            if !self.append(token, logprobs.next(), is_silent) {
+                return Choice { score: event.score, ..std::mem::take(&mut self.piece) };
+            }
+        }
+        if reason == FinishReason::Unspecified {
+            self.release(self.settled());
+        } else {
+            self.finish(self.held_bytes.len(), reason);
+            self.piece.stop_token_id = event.tokens.last().copied().filter(|_| reason == FinishReason::Stop);
+        }
+        Choice { score: event.score, error: event.error, ..std::mem::take(&mut self.piece) }
+    }
+
+    /// False if the token completes a phrase that ends the choice.
+    fn append(&mut self, id: TokenId, logprob: Option<TokenLogprob>, is_silent: bool) -> bool {
+        let rules = &*self.rules;
+        let mut bytes = if is_silent { &[] } else { rules.tokenizer.text_bytes(id) };
+        if self.generated == 0 && rules.starts_text && rules.tokenizer.adds_leading_space() {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        let searched = self.held_bytes.len();
+        self.held_bytes.extend(bytes);
+        self.generated += 1;
+        let logprob = logprob.map(|logprob| spelled(logprob, &rules.tokenizer));
+        self.held_tokens.push_back(HeldToken { id, logprob, end: self.released + self.held_bytes.len() });
+
+        let stops = rules.stops.as_ref().filter(|_| self.generated >= rules.min_tokens);
+        let stop = stops.and_then(|stops| stops.find(&self.held_bytes, searched));
+        // Even a phrase that ends after the stop counts, since this token's id would reveal it.
+        let blocked = rules.blocked.as_ref().and_then(|blocked| blocked.find(&self.held_bytes, searched));
+        match (blocked, stop) {
+            (Some(blocked), stop) => {
+                self.release(stop.map_or(blocked.start, |stop| stop.start.min(blocked.start)));
+                self.piece.set_finish_reason(FinishReason::ContentFilter);
+            }
+            (None, Some(stop)) => {
+                self.piece.stop_string = Some(String::from_utf8_lossy(&self.held_bytes[stop.clone()]).into());
+                self.finish(if rules.include_stop { stop.end } else { stop.start }, FinishReason::Stop);
+            }
+            (None, None) => return true,
+        }
+        false
+    }
+
+    /// How many of the held bytes no later token can change the fate of.
+    fn settled(&self) -> usize {
+        let last_invalid = self.held_bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_complete = str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
+        let whole_characters = self.held_bytes.len() - if may_complete { last_invalid.len() } else { 0 };
+        let watched = self.rules.stops.iter().chain(self.rules.blocked.as_deref());
+        watched.map(|phrases| phrases.unsettled_from(&self.held_bytes)).fold(whole_characters, usize::min)
+    }
+
+    fn finish(&mut self, bytes: usize, reason: FinishReason) {
+        self.release(bytes);
+        self.release_tokens(usize::MAX);
+        self.piece.set_finish_reason(reason);
+    }
+
+    fn release(&mut self, bytes: usize) {
+        self.piece.text += &String::from_utf8_lossy(self.held_bytes.drain(..bytes).as_slice());
+        self.released += bytes;
+        self.release_tokens(self.released);
+    }
+
+    fn release_tokens(&mut self, up_to: usize) {
+        while let Some(token) = self.held_tokens.pop_front_if(|token| token.end <= up_to) {
+            self.piece.token_ids.push(token.id);
+            self.piece.logprobs.extend(token.logprob);
+        }
+    }
+}
+
+/// Adds the text that a worker leaves out of its logprobs.
+pub fn spelled(logprob: TokenLogprob, tokenizer: &Tokenizer) -> TokenLogprob {
+    TokenLogprob {
+        token: tokenizer.spelling(logprob.token_id).to_vec(),
+        top: logprob.top.into_iter().map(|alternative| spelled(alternative, tokenizer)).collect(),
+        ..logprob
+    }
+}

@@ -1,0 +1,62 @@
+//! Chat templates, in the Jinja dialect and with the helpers of `transformers`.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use anyhow::{Context, Result};
+use minijinja::{Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
+
+use super::tojson::tojson;
+
+const NAME: &str = "chat template";
+/// Bounds the instructions of one rendering, so that a template with a runaway loop fails its request.
+const FUEL: u64 = 20_000_000;
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    source: String,
+}
+
+impl ChatTemplate {
+    pub fn new(source: &str, named_tokens: &BTreeMap<String, String>) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", strftime_now);
+        environment.add_global("add_generation_prompt", true);
+        environment.add_global("tools", Value::from(()));
+        environment.add_global("documents", Value::from(()));
+        for (name, token) in named_tokens {
+            environment.add_global(name.clone(), token.clone());
+        }
+        // Jinja reads every kind of line ending as a newline.
+        let source = source.replace("\r\n", "\n");
+        environment
+            .add_template_owned(NAME, source.clone())
+            .context("cannot understand the chat template")?;
+        Ok(Self { environment, source })
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.source.contains(word)
+    }
+
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String, String> {
+        let rendered =
+            self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables)));
+        rendered.map_err(|error| error.detail().map_or_else(|| error.to_string(), String::from))
+    }
+}
+
+fn raise_exception(message: String) -> Result<Value, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| Error::new(ErrorKind::InvalidOperation, format!("{format:?} is no date format")))?;
+    Ok(text)
+}

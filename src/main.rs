@@ -1,0 +1,91 @@
+//! The `weft` binary: argument parsing and wiring.
+
+#[cfg(feature = "worker")]
+mod policy;
+#[cfg(feature = "worker")]
+mod serve;
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, builder::FalseyValueParser};
+use tracing_subscriber::EnvFilter;
+
+/// Serves language models from a cluster.
+#[derive(Parser)]
+#[command(version, max_term_width = 110)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// What to log: a level, or a filter like weft=info,weft_engine=debug.
+    #[arg(long, global = true, default_value = "error,weft=info", value_name = "FILTER", help_heading = "Logging")]
+    log: String,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serves a model: a router, a controller and workers in one process.
+    #[cfg(feature = "worker")]
+    Serve(serve::Serve),
+    /// Holds a conversation with a served model.
+    Chat(weft_client::Chat),
+    /// Prints one reply.
+    Generate(weft_client::Generate),
+    /// Measures the throughput and latency of Weft or any OpenAI-compatible server.
+    Bench(weft_client::Bench),
+}
+
+fn main() -> ExitCode {
+    let matches = with_variables(Arguments::command()).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` has all that it wanted.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Arguments { command, log }: Arguments) -> Result<()> {
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_new(log).map_err(|error| anyhow::anyhow!("--log: {error}"))?)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            #[cfg(feature = "worker")]
+            Command::Serve(serve) => serve.run().await,
+            Command::Chat(chat) => chat.run().await,
+            Command::Generate(generate) => generate.run().await,
+            Command::Bench(bench) => bench.run().await,
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Lets a `WEFT_*` variable stand for each flag: `--kv-cache` is `WEFT_KV_CACHE`.
+fn with_variables(command: clap::Command) -> clap::Command {
+    command.mut_subcommands(with_variables).mut_args(|flag| {
+        let Some(name) =
+            flag.get_long().map(|name| format!("WEFT_{}", name.replace('-', "_").to_uppercase()))
+        else {
+            return flag;
+        };
+        let flag = flag.env(name);
+        if flag.get_action().takes_values() { flag } else { flag.value_parser(FalseyValueParser::new()) }
+    })
+}

@@ -1,0 +1,18 @@
+//! The engine's `Executor`: models, weights, kernels, the sampler and collectives.
+//!
+//! A model is written once against [`ops::Ops`], which has a reference form in plain libtorch calls and
+//! tuned forms for CPUs and GPUs. This is the only crate that links libtorch, and the only one with `unsafe`.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod dtype;
+mod memory;
+pub mod model;
+pub mod ops;
+pub mod parallel;
+
+pub use self::{
+    backend::{Backend, DeviceOptions},
+    dtype::Dtype,
+};

@@ -1,0 +1,132 @@
+//! The executor: rank 0 on the engine's thread, and a thread for each other rank.
+
+use std::{
+    sync::{Arc, mpsc},
+    thread::{self, JoinHandle},
+};
+
+use anyhow::{Context, Result, anyhow};
+use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
+
+use super::{Collective, Rank, Shard};
+use crate::{
+    model::{Checkpoint, Llama, ModelConfig},
+    ops::Ops,
+};
+
+/// What every rank loads from.
+pub struct Blueprint {
+    pub checkpoint: Checkpoint,
+    pub config: ModelConfig,
+    pub cache_blocks: usize,
+}
+
+/// Makes a rank's operations and its link to the others, on the thread that will use them.
+pub type Seat<O> = Box<dyn FnOnce() -> Result<(O, Option<Box<dyn Collective>>)> + Send>;
+
+pub struct Group<O: Ops> {
+    leader: LoadedRank<O>,
+    followers: Vec<Follower>,
+    logits: Option<O::Rows>,
+}
+
+struct LoadedRank<O: Ops> {
+    rank: Rank<O>,
+    model: Llama<O>,
+    caches: Vec<O::Cache>,
+}
+
+struct Follower {
+    plans: mpsc::Sender<Arc<StepPlan>>,
+    thread: JoinHandle<Result<()>>,
+}
+
+impl<O: Ops + 'static> Group<O> {
+    /// Loads all ranks at once. If one fails after it has begun to run, `abort` frees the others.
+    pub fn load(
+        blueprint: Blueprint,
+        seats: Vec<Seat<O>>,
+        abort: Arc<dyn Fn() + Send + Sync>,
+    ) -> Result<Self> {
+        let blueprint = Arc::new(blueprint);
+        let mut seats = Shard::all(seats.len()).zip(seats);
+        let (leader_shard, leader_seat) = seats.next().context("a group needs a rank")?;
+        let mut loading = Vec::new();
+        for (shard, seat) in seats {
+            let (blueprint, abort) = (blueprint.clone(), AbortOnDrop(abort.clone()));
+            let (plans, inbox) = mpsc::channel::<Arc<StepPlan>>();
+            let (report_loaded, loaded) = mpsc::channel();
+            let thread = thread::Builder::new().name(format!("rank {}", shard.rank)).spawn(move || {
+                let mut rank = LoadedRank::load(blueprint, shard, seat)?;
+                let _abort = abort;
+                report_loaded.send(())?;
+                inbox.iter().try_for_each(|plan| rank.forward(&plan).map(drop))
+            })?;
+            loading.push((Follower { plans, thread }, loaded));
+        }
+        let leader = LoadedRank::load(blueprint, leader_shard, leader_seat)?;
+        let wait = |(follower, loaded): (Follower, mpsc::Receiver<()>)| match loaded.recv() {
+            Ok(()) => Ok(follower),
+            Err(_) => Err(follower.cause_of_death()),
+        };
+        Ok(Self { leader, followers: loading.into_iter().map(wait).collect::<Result<_>>()?, logits: None })
+    }
+}
+
+/// However a follower's thread ends, no other rank is left waiting for it.
+struct AbortOnDrop(Arc<dyn Fn() + Send + Sync>);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+impl Follower {
+    fn cause_of_death(self) -> anyhow::Error {
+        let name = self.thread.thread().name().unwrap_or_default().to_owned();
+        match self.thread.join() {
+            Ok(Err(error)) => error,
+            _ => anyhow!("{name} panicked"),
+        }
+    }
+}
+
+impl<O: Ops> LoadedRank<O> {
+    /// Takes the blueprint by value, so that the checkpoint is closed once the last rank has loaded.
+    fn load(blueprint: Arc<Blueprint>, shard: Shard, seat: Seat<O>) -> Result<Self> {
+        let (ops, collective) = seat()?;
+        let rank = Rank { ops, shard, collective };
+        let model = Llama::load(&rank, &blueprint.checkpoint, &blueprint.config)?;
+        let caches = model.caches(&rank, blueprint.cache_blocks);
+        Ok(Self { rank, model, caches })
+    }
+
+    fn forward(&mut self, plan: &StepPlan) -> Result<Option<O::Rows>> {
+        let Self { rank, model, caches } = self;
+        if !plan.copies.is_empty() {
+            rank.ops.copy_blocks(caches, &plan.copies);
+        }
+        rank.ops.step(plan, rank.collective.as_deref(), &mut |batch| model.forward(rank, batch, caches))
+    }
+}
+
+impl<O: Ops + 'static> Executor for Group<O> {
+    fn forward(&mut self, plan: &StepPlan) -> Result<()> {
+        if !self.followers.is_empty() {
+            let shared = Arc::new(plan.clone());
+            if let Some(dead) =
+                self.followers.iter().position(|follower| follower.plans.send(shared.clone()).is_err())
+            {
+                return Err(self.followers.remove(dead).cause_of_death());
+            }
+        }
+        self.logits = None;
+        self.logits = self.leader.forward(plan)?;
+        Ok(())
+    }
+
+    fn sample(&mut self, rows: &[SampleRow]) -> Result<Samples> {
+        self.leader.rank.ops.sample(self.logits.as_ref().context("the step had no outputs")?, rows)
+    }
+}

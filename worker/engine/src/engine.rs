@@ -1,0 +1,98 @@
+//! The step loop.
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+use tonic::Status;
+
+use crate::{
+    executor::{Executor, SampleRow, Samples},
+    jobs::{Job, JobId, Submission},
+    scheduler::{Limits, Output, Scheduler},
+};
+
+pub struct Engine {
+    executor: Box<dyn Executor>,
+    scheduler: Scheduler,
+    jobs: FxHashMap<JobId, Job>,
+    next_job: JobId,
+    /// The last step's samples, while the device is still computing them.
+    in_flight: Option<(Vec<Output>, Samples)>,
+}
+
+impl Engine {
+    pub fn new(executor: Box<dyn Executor>, limits: Limits) -> Self {
+        Self {
+            executor,
+            scheduler: Scheduler::new(limits),
+            jobs: FxHashMap::default(),
+            next_job: 0,
+            in_flight: None,
+        }
+    }
+
+    pub fn submit(&mut self, submission: Submission) {
+        self.jobs.insert(self.next_job, Job::start(self.next_job, submission, &mut self.scheduler));
+        self.next_job += 1;
+        if let Some(shed) = self.scheduler.overflow().and_then(|id| self.jobs.remove(&id)) {
+            shed.refuse(
+                Status::resource_exhausted("the worker's queue is full; try again"),
+                &mut self.scheduler,
+            );
+        }
+    }
+
+    /// Runs one step, and returns whether there was anything to do.
+    pub fn step(&mut self) -> Result<bool> {
+        self.tend_jobs();
+        let (plan, outputs) = self.scheduler.plan();
+        let has_work = !plan.tokens.is_empty();
+        let had_samples = self.in_flight.is_some();
+        if has_work {
+            self.executor.forward(&plan)?;
+        }
+        // The rows depend on the previous tokens, so those are awaited here, while the device is busy.
+        self.commit()?;
+        if !outputs.is_empty() {
+            let rows: Vec<_> = outputs.iter().map(|&output| self.row(output)).collect();
+            let samples = self.executor.sample(&rows)?;
+            let is_ready = matches!(samples, Samples::Ready(_));
+            self.in_flight = Some((outputs, samples));
+            if is_ready {
+                self.commit()?;
+            }
+        }
+        Ok(has_work || had_samples)
+    }
+
+    fn row(&self, output: Output) -> SampleRow {
+        self.jobs.get(&output.job).map_or(SampleRow::UNUSED, |job| job.row(output, &self.scheduler))
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let Some((outputs, samples)) = self.in_flight.take() else { return Ok(()) };
+        for (output, sampled) in outputs.into_iter().zip(samples.wait()?) {
+            if let Some(job) = self.jobs.get_mut(&output.job) {
+                job.accept(output, sampled, &mut self.scheduler);
+            }
+        }
+        self.tend_jobs();
+        Ok(())
+    }
+
+    fn tend_jobs(&mut self) {
+        self.jobs.retain(|_, job| job.tend(&mut self.scheduler));
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// How many blocks no sequence holds.
+    pub fn available_blocks(&self) -> usize {
+        self.scheduler.available_blocks()
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.scheduler.preemptions()
+    }
+}

@@ -1,0 +1,20 @@
+//! The worker without its model: scheduler, prefix cache, sequence state and the gRPC service.
+//!
+//! It drives an [`executor::Executor`] and links no libtorch, so all of it can be tested on a scripted model.
+
+mod engine;
+pub mod executor;
+mod jobs;
+mod sampler;
+mod scheduler;
+mod service;
+mod thread;
+mod worker;
+
+pub use self::{
+    engine::Engine,
+    jobs::{Events, Submission},
+    scheduler::Limits,
+    thread::{EngineOptions, LoadedModel},
+    worker::{Loader, Worker},
+};

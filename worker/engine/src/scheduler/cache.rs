@@ -1,0 +1,128 @@
+//! Who holds which block of the KV cache, and which blocks can be found again by their hash.
+//!
+//! A block is in one of three states: held by sequences, evictable (unheld, but still findable) or empty.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use weft_core::blocks::BlockHash;
+
+use crate::executor::BlockId;
+
+pub struct BlockPool {
+    capacity: usize,
+    /// The blocks that were ever used. The rest of the cache has not been touched, and costs no memory.
+    blocks: Vec<Block>,
+    empty: Vec<BlockId>,
+    /// By the time of release, so that the first is the least recently used.
+    evictable: BTreeMap<u64, BlockId>,
+    by_hash: FxHashMap<BlockHash, BlockId>,
+    clock: u64,
+}
+
+#[derive(Default)]
+struct Block {
+    holders: u32,
+    hash: Option<BlockHash>,
+    released_at: u64,
+}
+
+impl BlockPool {
+    pub fn new(capacity: usize) -> Self {
+        let (blocks, empty, evictable, by_hash) = Default::default();
+        Self { capacity, blocks, empty, evictable, by_hash, clock: 0 }
+    }
+
+    /// How many blocks no sequence holds.
+    pub fn available(&self) -> usize {
+        self.capacity - self.blocks.len() + self.empty.len() + self.evictable.len()
+    }
+
+    pub fn allocate(&mut self) -> Option<BlockId> {
+        let id = self.empty.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
+        self.blocks[id as usize].holders = 1;
+        Some(id)
+    }
+
+    fn untouched(&mut self) -> Option<BlockId> {
+        (self.blocks.len() < self.capacity).then(|| {
+            self.blocks.push(Block::default());
+            self.blocks.len() as BlockId - 1
+        })
+    }
+
+    fn evict(&mut self) -> Option<BlockId> {
+        let (_, id) = self.evictable.pop_first()?;
+        let hash = self.blocks[id as usize].hash.take().expect("only findable blocks are evictable");
+        self.by_hash.remove(&hash);
+        Some(id)
+    }
+
+    /// The blocks that hold the longest cached prefix of `hashes`.
+    pub fn find(&self, hashes: &[BlockHash]) -> Vec<BlockId> {
+        hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
+    }
+
+    pub fn holders(&self, id: BlockId) -> u32 {
+        self.blocks[id as usize].holders
+    }
+
+    pub fn share(&mut self, ids: &[BlockId]) {
+        for &id in ids {
+            let block = &mut self.blocks[id as usize];
+            if block.holders == 0 {
+                self.evictable.remove(&block.released_at);
+            }
+            block.holders += 1;
+        }
+    }
+
+    /// Makes a full block findable, unless another with the same content already is.
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+        if *self.by_hash.entry(hash).or_insert(id) == id {
+            self.blocks[id as usize].hash = Some(hash);
+        }
+    }
+
+    /// Lets go of a sequence's blocks from the last, so that a prefix outlives what follows it.
+    pub fn release(&mut self, ids: &[BlockId]) {
+        for &id in ids.iter().rev() {
+            let block = &mut self.blocks[id as usize];
+            block.holders -= 1;
+            if block.holders > 0 {
+                continue;
+            }
+            if block.hash.is_some() {
+                self.clock += 1;
+                block.released_at = self.clock;
+                self.evictable.insert(self.clock, id);
+            } else {
+                self.empty.push(id);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_leaf_goes_first() {
+        let mut pool = BlockPool::new(4);
+        let mut cache = |revision| {
+            let hashes: Vec<_> = BlockHash::root(revision).chain(&[0; 32]).collect();
+            let ids: Vec<_> = hashes.iter().map(|_| pool.allocate().unwrap()).collect();
+            ids.iter().zip(&hashes).for_each(|(&id, &hash)| pool.publish(id, hash));
+            pool.release(&ids);
+            hashes
+        };
+        let (first, second) = (cache("a"), cache("b"));
+        let used_again = pool.find(&first);
+        pool.share(&used_again);
+        pool.release(&used_again);
+
+        pool.allocate().unwrap();
+        assert_eq!((pool.find(&first).len(), pool.find(&second).len(), pool.available()), (2, 1, 3));
+    }
+}

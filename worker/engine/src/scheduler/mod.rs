@@ -1,0 +1,124 @@
+//! Continuous batching: which sequences hold blocks, and which tokens go into the next step.
+
+mod cache;
+mod planning;
+mod sequence;
+
+use std::{collections::BTreeSet, time::Instant};
+
+use rustc_hash::FxHashMap;
+use weft_core::TokenId;
+
+use self::cache::BlockPool;
+pub use self::{planning::Output, sequence::Sequence};
+use crate::jobs::JobId;
+
+pub type SequenceId = u64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub cache_blocks: usize,
+    /// The most sequences that run at once.
+    pub max_sequences: usize,
+    /// The most sequences that wait. Beyond it, the one of least standing is shed.
+    pub max_waiting: usize,
+    /// The most prompt tokens in a step. It bounds the pause that a long prompt gives running streams.
+    pub prefill_chunk: usize,
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    pool: BlockPool,
+    sequences: FxHashMap<SequenceId, Sequence>,
+    running: Vec<SequenceId>,
+    waiting: BTreeSet<(Instant, SequenceId)>,
+    next_id: SequenceId,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        let (sequences, running, waiting) = Default::default();
+        let pool = BlockPool::new(limits.cache_blocks);
+        Self { limits, pool, sequences, running, waiting, next_id: 0, preemptions: 0 }
+    }
+
+    pub fn add(&mut self, job: JobId, mut sequence: Sequence) -> SequenceId {
+        sequence.job = job;
+        let id = self.next_id;
+        self.next_id += 1;
+        if sequence.blocks.is_empty() {
+            self.waiting.insert((sequence.due(), id));
+        } else {
+            self.pool.share(&sequence.blocks);
+            self.running.push(id);
+        }
+        self.sequences.insert(id, sequence);
+        id
+    }
+
+    /// Adds a sequence that continues `parent` with `token`, on its blocks, and samples once.
+    pub fn fork(&mut self, parent: SequenceId, token: TokenId) -> SequenceId {
+        let mut child = self.sequences[&parent].clone();
+        child.push(token);
+        child.max_length = child.tokens.len() + 1;
+        child.paused = false;
+        self.add(child.job, child)
+    }
+
+    pub fn remove(&mut self, id: SequenceId) {
+        let mut sequence = self.sequences.remove(&id).expect("a job removes its sequence once");
+        if !self.waiting.remove(&(sequence.due(), id)) {
+            self.running.retain(|&other| other != id);
+            sequence.release_blocks(&mut self.pool);
+        }
+    }
+
+    pub fn get(&self, id: SequenceId) -> &Sequence {
+        &self.sequences[&id]
+    }
+
+    pub fn push(&mut self, id: SequenceId, token: TokenId) {
+        self.get_mut(id).push(token);
+    }
+
+    pub fn set_paused(&mut self, id: SequenceId, paused: bool) {
+        self.get_mut(id).paused = paused;
+    }
+
+    /// The job to turn away, if the queue is over its limit. One that has begun to run is never shed.
+    pub fn overflow(&self) -> Option<JobId> {
+        if self.waiting.len() <= self.limits.max_waiting {
+            return None;
+        }
+        let fresh =
+            self.waiting.iter().map(|&(_, id)| self.get(id)).filter(|one| one.cached_tokens.is_none());
+        fresh.min_by_key(|sequence| sequence.standing()).map(|sequence| sequence.job)
+    }
+
+    pub fn available_blocks(&self) -> usize {
+        self.pool.available()
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
+    fn get_mut(&mut self, id: SequenceId) -> &mut Sequence {
+        self.with_pool(id).0
+    }
+
+    fn with_pool(&mut self, id: SequenceId) -> (&mut Sequence, &mut BlockPool) {
+        (self.sequences.get_mut(&id).expect("a job only names its live sequences"), &mut self.pool)
+    }
+
+    fn preempt(&mut self, id: SequenceId) {
+        self.running.retain(|&other| other != id);
+        let (sequence, pool) = self.with_pool(id);
+        sequence.release_blocks(pool);
+        let due = sequence.due();
+        self.waiting.insert((due, id));
+        self.preemptions += 1;
+        tracing::debug!(sequence = id, "preempted");
+    }
+}

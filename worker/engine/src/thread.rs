@@ -1,0 +1,133 @@
+//! The engine's thread, and the watch kept on it.
+
+use std::{
+    num::{NonZeroU64, NonZeroUsize},
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use weft_core::{blocks::BLOCK_TOKENS, cluster::Capacity};
+
+use crate::{Engine, Limits, Submission, executor::Executor};
+
+/// How often an engine whose jobs are all paused looks whether a reader has caught up.
+const PAUSED_POLL: Duration = Duration::from_millis(5);
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Scheduling")]
+pub struct EngineOptions {
+    /// The most sequences that a worker runs at once.
+    #[arg(long, value_name = "N", default_value = "256")]
+    pub max_sequences: NonZeroUsize,
+    /// The most sequences that wait at a worker. Beyond it, the lowest priority is refused.
+    #[arg(long, value_name = "N", default_value = "2048")]
+    pub max_waiting: NonZeroUsize,
+    /// The most prompt tokens in one step [default: 256 on a CPU, 8192 on a GPU]
+    #[arg(long, value_name = "TOKENS")]
+    pub prefill_chunk: Option<NonZeroUsize>,
+    /// A worker whose step takes longer than this is taken to be stuck, and exits.
+    #[arg(long, value_name = "SECONDS", default_value = "300")]
+    pub step_timeout: NonZeroU64,
+}
+
+pub struct LoadedModel {
+    pub executor: Box<dyn Executor>,
+    pub cache_blocks: usize,
+    /// The longest sequence that the model is made for.
+    pub max_positions: usize,
+    /// How many prompt tokens a step should have on this device.
+    pub prefill_chunk: usize,
+    /// Makes ranks that wait for each other give up. It is called from another thread.
+    pub abort: Box<dyn Fn() + Send>,
+}
+
+/// A running engine. Its thread ends when this and every clone of `inbox` are dropped.
+pub(crate) struct EngineThread {
+    pub inbox: mpsc::Sender<Submission>,
+    pub capacity: Capacity,
+    step_began: Arc<Mutex<Option<Instant>>>,
+    step_timeout: Duration,
+    abort: Box<dyn Fn() + Send>,
+    ended: oneshot::Receiver<Result<()>>,
+}
+
+impl EngineThread {
+    /// Loads the model on the thread that will run it, since a device's streams belong to a thread.
+    pub async fn spawn(
+        load: impl FnOnce() -> Result<LoadedModel> + Send + 'static,
+        options: EngineOptions,
+    ) -> Result<Self> {
+        let (report_start, started) = oneshot::channel();
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            let LoadedModel { executor, cache_blocks, max_positions, prefill_chunk, abort } = match load() {
+                Ok(model) => model,
+                Err(error) => return drop(report_start.send(Err(error))),
+            };
+            let limits = Limits {
+                cache_blocks,
+                max_sequences: options.max_sequences.get(),
+                max_waiting: options.max_waiting.get(),
+                prefill_chunk: options.prefill_chunk.map_or(prefill_chunk, NonZeroUsize::get),
+            };
+            let (inbox, submissions) = mpsc::channel();
+            let (report_end, ended) = oneshot::channel();
+            let step_began = Arc::default();
+            let _ = report_start.send(Ok(Self {
+                inbox,
+                capacity: Capacity {
+                    cache_blocks,
+                    context_length: max_positions.min(cache_blocks * BLOCK_TOKENS),
+                },
+                step_began: Arc::clone(&step_began),
+                step_timeout: Duration::from_secs(options.step_timeout.get()),
+                abort,
+                ended,
+            }));
+            let _ = report_end.send(run(Engine::new(executor, limits), &submissions, &step_began));
+        })?;
+        started.await.context("loading the model panicked")?
+    }
+
+    /// Waits until the engine fails, panics or is stuck in a step. An idle engine is healthy.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        let error = loop {
+            match tokio::time::timeout(WATCH_INTERVAL, &mut self.ended).await {
+                Ok(Ok(Err(error))) => break error,
+                Ok(_) => break anyhow!("the engine panicked"),
+                Err(_) if self.step_began.lock().is_some_and(|began| began.elapsed() > self.step_timeout) => {
+                    break anyhow!("a step took longer than --step-timeout ({:?})", self.step_timeout);
+                }
+                Err(_) => {}
+            }
+        };
+        (self.abort)();
+        error
+    }
+}
+
+fn run(
+    mut engine: Engine,
+    inbox: &mpsc::Receiver<Submission>,
+    step_began: &Mutex<Option<Instant>>,
+) -> Result<()> {
+    let mut patience = Duration::ZERO;
+    loop {
+        match inbox.recv_timeout(patience) {
+            Ok(first) => [first].into_iter().chain(inbox.try_iter()).for_each(|one| engine.submit(one)),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+        *step_began.lock() = Some(Instant::now());
+        let worked = engine.step()?;
+        *step_began.lock() = None;
+        patience = match (worked, engine.has_jobs()) {
+            (true, _) => Duration::ZERO,
+            (false, true) => PAUSED_POLL,
+            (false, false) => Duration::MAX,
+        };
+    }
+}
