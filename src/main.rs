@@ -21,7 +21,13 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
     /// What to log: a level, or a filter like weft=info,weft_engine=debug.
-    #[arg(long, global = true, default_value = "error,weft=info", value_name = "FILTER", help_heading = "Logging")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "error,weft=info",
+        value_name = "FILTER",
+        help_heading = "Logging"
+    )]
     log: String,
 }
 

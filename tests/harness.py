@@ -39,7 +39,7 @@ def weft(*arguments, input=None, env=None):
 
 def refusal(model, *flags, env=None):
     """The one message with which `weft serve` refuses to start."""
-    result = weft("serve", model, "--http-port=0", "--grpc-port=0", *flags, env=env)
+    result = weft("serve", model, *flags, env={"WEFT_HTTP_PORT": "0", "WEFT_GRPC_PORT": "0", **(env or {})})
     errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
     assert (result.returncode, len(errors)) == (1, 1) and "panicked" not in result.stderr, result.stderr
     return errors[0]

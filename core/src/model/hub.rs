@@ -61,7 +61,10 @@ impl Repository {
             return Ok(commit.trim().into());
         }
         let Some(Identity { commit, .. }) = self.identify("main", CONFIG).await? else {
-            bail!("there is no folder {}, and the Hugging Face Hub has no such model with a {CONFIG}", self.id);
+            bail!(
+                "there is no folder {}, and the Hugging Face Hub has no such model with a {CONFIG}",
+                self.id
+            );
         };
         fs::write(made_room_for(&reference)?, &commit)?;
         Ok(commit)
@@ -73,7 +76,8 @@ impl Repository {
 
     /// Puts a file into the snapshot, unless the commit has no such file.
     pub async fn fetch_if_published(&self, commit: &str, name: &str) -> Result<()> {
-        let (link, absence) = (self.snapshot(commit).join(name), self.folder.join(".no_exist").join(commit).join(name));
+        let (link, absence) =
+            (self.snapshot(commit).join(name), self.folder.join(".no_exist").join(commit).join(name));
         if link.exists() || absence.exists() {
             return Ok(());
         }
@@ -106,11 +110,13 @@ impl Repository {
         }
         let response = response.error_for_status()?;
         let header = |name| {
-            let value = response.headers().get(name)?.to_str().ok()?.trim_start_matches("W/").trim_matches('"');
+            let value =
+                response.headers().get(name)?.to_str().ok()?.trim_start_matches("W/").trim_matches('"');
             is_hash(value).then(|| value.to_owned())
         };
         let identity = header("x-repo-commit").zip(header("x-linked-etag").or_else(|| header("etag")));
-        let (commit, etag) = identity.with_context(|| format!("{} does not answer as the Hub does", self.endpoint))?;
+        let (commit, etag) =
+            identity.with_context(|| format!("{} does not answer as the Hub does", self.endpoint))?;
         Ok(Some(Identity { commit, etag }))
     }
 
@@ -120,13 +126,15 @@ impl Repository {
         let mut file = tokio::fs::OpenOptions::new().create(true).append(true).open(&partial).await?;
         // The last byte is fetched again, since a range that starts at the end of a file is an error.
         let kept = file.metadata().await?.len().saturating_sub(1);
-        let mut response = self.request(Method::GET, commit, name, Policy::default(), kept).await?.error_for_status()?;
+        let mut response =
+            self.request(Method::GET, commit, name, Policy::default(), kept).await?.error_for_status()?;
         let kept = if response.status() == StatusCode::PARTIAL_CONTENT { kept } else { 0 };
         file.set_len(kept).await?;
 
         tracing::info!("downloading {name} of {}", self.id);
         let progress = ProgressBar::new(kept + response.content_length().unwrap_or(0)).with_position(kept);
-        let progress = progress.with_style(ProgressStyle::with_template(PROGRESS)?).with_message(name.to_owned());
+        let progress =
+            progress.with_style(ProgressStyle::with_template(PROGRESS)?).with_message(name.to_owned());
         while let Some(chunk) = response.chunk().await? {
             file.write_all(&chunk).await?;
             progress.inc(chunk.len() as u64);
@@ -136,10 +144,19 @@ impl Repository {
         Ok(fs::rename(partial, blob)?)
     }
 
-    async fn request(&self, method: Method, revision: &str, name: &str, redirects: Policy, from: u64) -> Result<Response> {
+    async fn request(
+        &self,
+        method: Method,
+        revision: &str,
+        name: &str,
+        redirects: Policy,
+        from: u64,
+    ) -> Result<Response> {
         let Self { id, endpoint, .. } = self;
-        let client = Client::builder().redirect(redirects).connect_timeout(TIMEOUT).read_timeout(TIMEOUT).build()?;
-        let mut request = client.request(method, format!("{}/{id}/resolve/{revision}/{name}", endpoint.trim_end_matches('/')));
+        let client =
+            Client::builder().redirect(redirects).connect_timeout(TIMEOUT).read_timeout(TIMEOUT).build()?;
+        let mut request = client
+            .request(method, format!("{}/{id}/resolve/{revision}/{name}", endpoint.trim_end_matches('/')));
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.trim());
         }
@@ -167,6 +184,7 @@ fn is_hash(text: &str) -> bool {
 
 fn made_room_for(path: &Path) -> Result<&Path> {
     let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {} (set HF_HOME)", folder.display()))?;
+    fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {} (set HF_HOME)", folder.display()))?;
     Ok(path)
 }

@@ -141,3 +141,19 @@ impl Sequence {
         (self.published, self.computed) = (0, 0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn low_priority_is_overtaken_only_for_a_while() {
+        let start = Instant::now();
+        let due = |priority, seconds| {
+            Sequence::new(vec![0], 0, 2, BlockHash::root(""), priority, start + Duration::from_secs(seconds))
+                .due()
+        };
+        assert!(due(Priority::Critical, 89) < due(Priority::Low, 0));
+        assert!(due(Priority::Low, 0) < due(Priority::Critical, 91));
+    }
+}

@@ -16,6 +16,8 @@ mod product;
 mod rows;
 mod rowwise;
 mod sampler;
+#[cfg(test)]
+mod tests;
 
 use std::{cell::RefCell, ops::Range};
 
@@ -23,8 +25,8 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 use weft_engine::executor::{BlockCopy, SampleRow, Samples, StepPlan};
 
-pub use self::instructions::InstructionSet;
 use self::{batch::Batch, cache::Cache, matrix::Matrix, pages::Arena, pool::Pool, rows::Rows};
+pub use self::{instructions::InstructionSet, sampler::survivors};
 use super::{Forward, Heads, Ops};
 use crate::{Dtype, parallel::Collective};
 

@@ -102,26 +102,55 @@ fn adjust(logits: &mut [f32], row: &SampleRow) {
 #[inline(always)]
 fn draw(logits: &[f32], peak: f32, settings: Draw, field: &mut Field) -> (TokenId, f32) {
     let coldness = 1.0 / settings.temperature;
-    let (mode, mu) = match settings.filter {
+    let log_total = filter(logits, peak, coldness, settings.filter, field);
+    let token = field.race(settings.noise_key);
+    (
+        token,
+        log_total.map_or(0.0, |log_total| (log_total - (logits[token as usize] - peak) * coldness) / LN_2),
+    )
+}
+
+/// Leaves the survivors in `field`. For Mirostat, returns the [`log_total`] of all tokens.
+#[inline(always)]
+fn filter(logits: &[f32], peak: f32, coldness: f32, filter: Filter, field: &mut Field) -> Option<f32> {
+    let (mode, mu) = match filter {
         Filter::Truncation(truncation) => {
             field.truncate(logits, peak, coldness, truncation);
-            return (field.race(settings.noise_key), 0.0);
+            return None;
         }
         Filter::Mirostat { mode, mu } => (mode, mu),
     };
     let log_total = log_total(logits, peak, coldness);
-    let tempered = |token: TokenId| (logits[token as usize] - peak) * coldness;
     match mode {
         MirostatMode::Zipf => {
-            let best = select::best(logits, zipf::FITTED_TOKENS).into_iter().map(tempered);
-            let k =
-                zipf::top_k(&best.filter(|logit| logit.is_finite()).collect::<Vec<_>>(), mu, logits.len());
-            field.enter_best(logits, peak, coldness, k);
+            let best = select::best(logits, zipf::FITTED_TOKENS).into_iter();
+            let tempered = best
+                .map(|token| (logits[token as usize] - peak) * coldness)
+                .filter(|logit| logit.is_finite());
+            field.enter_best(
+                logits,
+                peak,
+                coldness,
+                zipf::top_k(&tempered.collect::<Vec<_>>(), mu, logits.len()),
+            );
         }
         MirostatMode::Surprise => field.enter_above(logits, peak, coldness, (log_total - mu * LN_2).min(0.0)),
     }
-    let token = field.race(settings.noise_key);
-    (token, (log_total - tempered(token)) / LN_2)
+    Some(log_total)
+}
+
+/// The tokens that a draw can yield, in the order of their ids.
+pub fn survivors(
+    instructions: InstructionSet,
+    logits: &[f32],
+    draw: Draw,
+) -> Result<Vec<TokenId>, SampleFault> {
+    let (peak, mut field) = (checked_peak(logits)?, Field::default());
+    instructions.run(
+        #[inline(always)]
+        || filter(logits, peak, 1.0 / draw.temperature, draw.filter, &mut field),
+    );
+    Ok(field.tokens)
 }
 
 #[cfg(test)]
