@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--runs", default="3")
-    parser.add_argument("--workload", default="single,batch,shared,prefill")
+    parser.add_argument("--workload", default="single,batch,shared,json,prefill")
     options = parser.parse_args()
 
     flags = ["--seed", "1", "--runs", options.runs, "--workload", options.workload]

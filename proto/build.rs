@@ -9,6 +9,8 @@ const INTERNAL: &[&str] = &["weft/internal/v1/worker.proto"];
 
 /// Messages whose fields are also JSON fields and command-line flags, so that each is declared once.
 const SETTINGS: &[&str] = &["Sampling", "Ending"];
+/// Messages whose fields are also JSON fields.
+const JSON_OBJECTS: &[&str] = &["StructuredOutputStart", "CompletionBoundary", "AlternateEnvelope"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=weft");
@@ -16,20 +18,26 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("public.bin"), reflected.encode_to_vec())?;
 
-    let mut builder = tonic_prost_build::configure().btree_map(".");
+    let mut builder = tonic_prost_build::configure()
+        .btree_map(".")
+        .field_attribute("weft.v1.CompletionBoundary.alternate_envelope", "#[schema(inline)]");
     for message in reflected.file.iter().flat_map(|file| &file.message_type) {
         let name = message.name();
+        let path = format!("weft.v1.{name}");
+        if SETTINGS.contains(&name) || JSON_OBJECTS.contains(&name) {
+            let json = "#[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+                        #[serde(default, deny_unknown_fields)]";
+            builder = builder.message_attribute(&path, json);
+        }
         if !SETTINGS.contains(&name) {
             continue;
         }
-        let derives = format!(
-            "#[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema, clap::Args)]
-             #[serde(default, deny_unknown_fields)]
-             #[command(next_help_heading = {name:?}, about = None, long_about = None)]"
+        let flags = format!(
+            "#[derive(clap::Args)] #[command(next_help_heading = {name:?}, about = None, long_about = None)]"
         );
-        builder = builder.message_attribute(format!("weft.v1.{name}"), derives);
+        builder = builder.message_attribute(&path, flags);
         for field in &message.field {
-            builder = builder.field_attribute(format!("weft.v1.{name}.{}", field.name()), flag(field.name()));
+            builder = builder.field_attribute(format!("{path}.{}", field.name()), flag(field.name()));
         }
     }
     builder.compile_fds(protox::compile([PUBLIC, INTERNAL].concat(), ["."])?)?;

@@ -56,7 +56,7 @@ def test_f32_is_within_a_thousandth(server_f32, prompts, exact):
 
 def test_the_reference_kernels_are_too(prompts, exact):
     with Server("--dtype=f32", "--kernels=reference") as server:
-        assert max(errors(map(server.score, prompts[:18]), exact[:18])) < 1e-3
+        assert max(errors(map(server.score, prompts[::3]), exact[::3])) < 1e-3
 
 
 def test_bf16_is_no_worse_than_in_transformers(server, prompts, exact, smol_folder):
@@ -73,9 +73,10 @@ def test_decoding_gives_the_logprobs_of_scoring(server, prompts):
 
 
 def test_tokens_are_those_of_the_python_tokenizer(server, smol_folder):
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    # AutoTokenizer would rebuild the pre-tokenizer from the class's name, and lose the splitting of digits.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(smol_folder)
     for text in [*SHORT_TEXTS, (ROOT / "LICENSE").read_text(), (ROOT / "Cargo.toml").read_text()]:
         tokens = server.json("/tokenize", {"prompt": text})["tokens"]
         assert tokens == tokenizer.encode(text)

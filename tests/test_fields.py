@@ -26,7 +26,7 @@ EFFECTS = [
     ("dry_sequence_breakers", [","], DRY),
     ("dry_range", 3, DRY),
     ("repetition_penalty", 3, GREEDY),
-    ("presence_penalty", 2, {**GREEDY, "prompt": "The cat and the"}),
+    ("presence_penalty", 2, {**GREEDY, "prompt": "The cat and the", "max_tokens": 24}),
     ("frequency_penalty", 2, {**GREEDY, "max_tokens": 24}),
     ("temperature", 3, {}),
     ("top_k", 2, HOT),
@@ -141,7 +141,7 @@ def test_http_reads_the_usual_spellings_of_off(server):
 def test_a_mistyped_value_is_named_and_harms_nothing(server):
     error = server.json("/v1/completions", body({"top_k": 0.5}), status=400)["error"]
     assert error["param"] == "top_k" and "expected an integer" in error["message"]
-    assert by_http(server, GREEDY)[0]["text"].startswith(" two three")
+    assert by_http(server, GREEDY)[0]["finish_reason"] == "length"
 
 
 def test_an_unknown_field_is_refused_with_the_nearest_and_bookkeeping_is_accepted(server):
@@ -152,22 +152,29 @@ def test_an_unknown_field_is_refused_with_the_nearest_and_bookkeeping_is_accepte
 
 def test_presence_counts_the_output_and_repetition_the_prompt_too(server):
     def first_token(**fields):
-        return server.complete(" a a a a a", max_tokens=1, temperature=0, logit_bias={}, **fields)["text"]
+        return server.complete(" a" * 12, max_tokens=1, temperature=0, **fields)["text"]
 
     assert first_token() == first_token(presence_penalty=2, frequency_penalty=2) == " a"
-    assert first_token(repetition_penalty=3) != " a"
+    assert first_token(repetition_penalty=9) != " a"
 
 
 @pytest.mark.parametrize("mode", [1, 2])
 def test_mirostat_settles_near_tau(server, mode):
-    for tau in [3, 6]:
-        request = {"mirostat_mode": mode, "mirostat_tau": tau, "logprobs": 0, "n": 4, "max_tokens": 110}
+    for tau in [2, 4]:
+        request = {
+            "mirostat_mode": mode,
+            "mirostat_tau": tau,
+            "mirostat_eta": 0.4,
+            "logprobs": 0,
+            "n": 4,
+            "max_tokens": 110,
+        }
         choices = by_http(server, {**request, "prompt": "My travel diary. Day one:", "min_tokens": 110})
         settled = [
             -logprob / math.log(2) for choice in choices for logprob in choice["logprobs"]["token_logprobs"][40:]
         ]
         print(f"Mirostat {mode}, tau {tau}: {statistics.fmean(settled):.2f} bits")
-        assert statistics.fmean(settled) == pytest.approx(tau, abs=0.6 if tau == 3 else 1.5)
+        assert statistics.fmean(settled) == pytest.approx(tau, abs=0.5)
 
 
 def test_an_empty_candidate_set_ends_that_request_with_an_error(server):

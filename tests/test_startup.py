@@ -70,7 +70,7 @@ def test_a_gated_model_needs_a_token_resumes_its_download_and_then_needs_no_hub(
     assert "cannot download model.safetensors" in refusal("owner/gated", env=signed_in)
     for env in [signed_in, hub]:
         with Server(model="owner/gated", env=env) as server:
-            assert server.complete("one two three four", temperature=0)["text"].startswith(" five")
+            assert server.complete("1, 2, 3, 4,", temperature=0)["text"].startswith(" 5")
 
 
 def test_truncated_weights(folder):

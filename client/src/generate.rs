@@ -1,8 +1,11 @@
 //! `weft generate`
 
-use std::io;
+use std::{io, path::PathBuf};
 
 use anyhow::{Context, Result};
+
+use weft_core::model::read_text;
+use weft_proto::v1::Structure;
 
 use crate::{
     connection::{RequestOptions, connect, explain, message},
@@ -25,6 +28,18 @@ pub struct Generate {
     /// With --json, does the same for the prompt.
     #[arg(long, value_name = "N", requires = "json")]
     prompt_logprobs: Option<u32>,
+    /// Makes the reply JSON that fits the schema in this file.
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
+    /// Makes the whole reply match a regular expression.
+    #[arg(long, value_name = "PATTERN")]
+    regex: Option<String>,
+    /// Makes the reply one of these strings. Repeat it for each.
+    #[arg(long, value_name = "TEXT")]
+    choice: Vec<String>,
+    /// Makes the reply follow the Lark grammar in this file.
+    #[arg(long, value_name = "FILE")]
+    grammar: Option<PathBuf>,
     #[command(flatten)]
     options: RequestOptions,
 }
@@ -38,6 +53,13 @@ impl Generate {
         };
         let mut request = self.options.request();
         (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.prompt_logprobs);
+        request.structure = Some(Structure {
+            json: self.schema.as_deref().map(read_text).transpose()?,
+            grammar: self.grammar.as_deref().map(read_text).transpose()?,
+            regex: self.regex,
+            choice: self.choice,
+            ..Structure::default()
+        });
         if self.raw {
             request.prompt = Some(text);
         } else {

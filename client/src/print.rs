@@ -13,7 +13,11 @@ pub async fn stream(client: &mut Client, request: GenerateRequest) -> Result<Gen
     let mut pieces = client.generate_stream(request).await.map_err(explain)?.into_inner();
     let mut whole = GenerateResponse::default();
     while let Some(piece) = pieces.message().await.map_err(explain)? {
-        piece.choices.iter().try_for_each(|choice| text(&choice.text))?;
+        for choice in &piece.choices {
+            // Standard output is kept for the answer.
+            write(io::stderr(), &choice.reasoning)?;
+            text(&choice.text)?;
+        }
         whole.append(piece);
     }
     text("\n")?;
@@ -34,6 +38,7 @@ pub fn json(reply: &GenerateResponse) -> Result<()> {
         json!({
             "index": choice.index,
             "text": choice.text,
+            "reasoning": choice.reasoning,
             "token_ids": choice.token_ids,
             "logprobs": logprobs(&choice.logprobs),
             "finish_reason": choice.finish_reason().as_str_name().trim_start_matches("FINISH_REASON_").to_lowercase(),
@@ -64,13 +69,16 @@ fn logprobs(tokens: &[TokenLogprob]) -> Vec<Value> {
     tokens.iter().map(describe).collect()
 }
 
-/// A terminal would obey control characters in a model's text, so it is not given them.
 fn text(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    let is_terminal = stdout.is_terminal();
+    write(io::stdout(), text)
+}
+
+/// A terminal would obey control characters in a model's text, so it is not given them.
+fn write(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
+    let is_terminal = stream.is_terminal();
     let is_unsafe = |character: char| is_terminal && character.is_control() && !"\n\t".contains(character);
-    stdout.write_all(text.replace(is_unsafe, "").as_bytes())?;
-    stdout.flush()
+    stream.write_all(text.replace(is_unsafe, "").as_bytes())?;
+    stream.flush()
 }
 
 fn check(choice: &Choice) -> Result<()> {

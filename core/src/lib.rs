@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod cluster;
 pub mod model;
 pub mod net;
+pub mod prelude;
 pub mod request;
 
 /// An index into a model's vocabulary.

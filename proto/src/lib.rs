@@ -49,6 +49,8 @@ impl v1::Choice {
         let earlier = std::mem::take(self);
         *self = Self {
             text: earlier.text + &addition.text,
+            reasoning: earlier.reasoning + &addition.reasoning,
+            tool_calls: extended(earlier.tool_calls, addition.tool_calls),
             token_ids: extended(earlier.token_ids, addition.token_ids),
             logprobs: extended(earlier.logprobs, addition.logprobs),
             ..addition

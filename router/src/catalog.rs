@@ -15,6 +15,7 @@ use weft_proto::v1;
 use crate::{
     output::Phrases,
     prompt::Prompter,
+    protocol::Protocol,
     routing::{Candidate, Pool},
 };
 
@@ -24,6 +25,7 @@ pub struct Model {
     pub metadata: Metadata,
     pub tokenizer: Arc<Tokenizer>,
     pub prompter: Prompter,
+    pub protocol: Arc<Protocol>,
     pub blocked_phrases: Option<Arc<Phrases>>,
     pub root: BlockHash,
     pub pool: Pool,
@@ -145,6 +147,7 @@ impl Model {
             Ok(Arc::new(Self {
                 name,
                 prompter: Prompter::new(tokenizer.clone(), &metadata)?,
+                protocol: Arc::new(Protocol::detect(&tokenizer, metadata.chat_template.as_deref())),
                 blocked_phrases: Phrases::new(&spec.blocked_phrases).map(Arc::new),
                 root: BlockHash::root(&spec.source.revision),
                 pool: Pool::default(),

@@ -1,6 +1,6 @@
 //! The router: Weft's gRPC and HTTP front ends, and all that lies between text and a worker's tokens.
 //!
-//! A request is checked and rendered (`request`), sent to a worker (`routing`, `reply`), and its tokens
+//! A request is checked and rendered (`request`, `prompt`, `structure`), sent to a worker (`routing`, `reply`), and its tokens
 //! are turned back into text (`output`).
 
 mod catalog;
@@ -8,9 +8,12 @@ mod grpc;
 mod http;
 mod output;
 mod prompt;
+mod protocol;
 mod reply;
 mod request;
 mod routing;
+mod structure;
+mod tools;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,14 +32,18 @@ const SHUTDOWN_FLUSH: Duration = Duration::from_secs(1);
 
 pub struct Router {
     catalog: Catalog,
-    presets: Presets,
+    presets: Arc<Presets>,
     /// Ends every open reply with CANCELLED.
     giving_up: CancellationToken,
 }
 
 impl Router {
     pub fn new(store: &Store, presets: Presets) -> Arc<Self> {
-        Arc::new(Self { catalog: Catalog::follow(store), presets, giving_up: CancellationToken::new() })
+        Arc::new(Self {
+            catalog: Catalog::follow(store),
+            presets: Arc::new(presets),
+            giving_up: CancellationToken::new(),
+        })
     }
 
     /// Follows which models can be served.

@@ -10,7 +10,7 @@ use futures::{
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
-use weft_core::cluster::WorkerId;
+use weft_core::{cluster::WorkerId, request::FieldError};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::{Choice, FinishReason, GenerateResponse, Usage},
@@ -132,7 +132,11 @@ async fn open(run: RunRequest, lease: Lease, giving_up: CancellationToken) -> Re
 /// A worker's refusals reach the caller as they are. Anything else means that the worker is gone.
 fn blame(lease: &Lease, status: Status) -> Status {
     if matches!(status.code(), Code::InvalidArgument | Code::ResourceExhausted) {
-        return Status::new(status.code(), status.message());
+        let mut refusal = Status::new(status.code(), status.message());
+        if let Some(field) = status.metadata().get_bin(FieldError::METADATA_KEY) {
+            refusal.metadata_mut().insert_bin(FieldError::METADATA_KEY, field.clone());
+        }
+        return refusal;
     }
     tracing::warn!(worker = lease.worker.id, %status, "lost a stream");
     worker_lost()
@@ -162,7 +166,7 @@ fn write_choices(
 ) -> BoxStream<'static, Result<Addition, Status>> {
     Box::pin(try_stream! {
         for index in indices.clone() {
-            let mut writer = ChoiceWriter::new(rules.clone());
+            let mut writer = ChoiceWriter::new(rules.clone(), index);
             loop {
                 let event = match events.try_next().await? {
                     Some(event) => event,

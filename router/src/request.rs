@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
+use prost::Message;
 use tonic::Status;
-use weft_core::{
-    TokenId,
-    request::{FieldError, Generation, check_tokens, fill_defaults},
-};
+use weft_core::request::{FieldError, Generation, Presets, check_tokens, fill_defaults};
 use weft_proto::{
     internal::v1::RunRequest,
     v1::{DetokenizeRequest, GenerateRequest, TokenizeRequest, TokenizeResponse},
@@ -17,10 +15,11 @@ use crate::{
     catalog::Model,
     output::{Phrases, TextRules},
     prompt::Input,
+    structure::{Constraint, Shape},
 };
 
 const DEFAULT_MAX_TOKENS: u32 = 512;
-/// Input up to this size is encoded faster than another thread could be woken for it.
+/// Input up to this size is handled faster than another thread could be woken for it.
 const INLINE_BYTES: usize = 8 << 10;
 
 /// A request that nothing is wrong with.
@@ -34,6 +33,61 @@ pub struct Prepared {
 }
 
 impl Prepared {
+    fn new(
+        request: GenerateRequest,
+        first_scored: u32,
+        (model, context_length): (Arc<Model>, usize),
+        presets: &Presets,
+    ) -> Result<Self, FieldError> {
+        let GenerateRequest { prompt, token_ids, messages, sampling, ending, chat, structure, .. } = request;
+        let (input, toolbox) = Input::one_of(prompt, token_ids, messages, chat.unwrap_or_default())?;
+        let mut structure = structure.unwrap_or_default();
+        let is_chat = matches!(input, Input::Chat(_));
+        let shape = Shape { constraint: Constraint::take(&mut structure)?, structure, toolbox, is_chat };
+        let is_free_chat = is_chat && !shape.is_constrained();
+
+        let mut sampling =
+            fill_defaults(sampling.unwrap_or_default(), presets, &model.metadata.recommended, is_free_chat)?;
+        // Below 2^53, so that the seed survives clients that read JSON numbers as doubles.
+        let seed = *sampling.seed.get_or_insert_with(|| rand::random_range(0..1 << 53));
+        let mut ending = ending.unwrap_or_default();
+        ending.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        let prompt = model.prompter.encode(input, context_length)?;
+        let (guidance, layout) = shape.plan(&model, &prompt)?;
+
+        let run = RunRequest {
+            revision: model.spec.source.revision.clone(),
+            prompt,
+            sampling: Some(sampling),
+            ending: Some(ending.clone()),
+            logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
+            first_scored,
+            priority: request.priority,
+            guidance,
+            ..RunRequest::default()
+        };
+        let Generation { sampling, .. } = Generation::parse(&run, &model.metadata.limits(context_length))?;
+        let rules = TextRules {
+            tokenizer: model.tokenizer.clone(),
+            layout: Arc::new(layout),
+            stops: Phrases::new(&ending.stop),
+            blocked: model.blocked_phrases.clone(),
+            include_stop: ending.include_stop_str_in_output,
+            min_tokens: ending.min_tokens() as usize,
+            starts_text: is_free_chat,
+            // The prompt's length tells the turns of one seeded conversation apart.
+            call_seed: (seed as u64).rotate_left(40) ^ (run.prompt.len() as u64) << 8,
+        };
+        Ok(Self {
+            model,
+            run,
+            choices: sampling.choices,
+            is_beam_search: sampling.beams.is_some(),
+            rules: Arc::new(rules),
+        })
+    }
+
     pub fn seed(&self) -> i64 {
         self.run.sampling.as_ref().map_or(0, |sampling| sampling.seed())
     }
@@ -49,65 +103,27 @@ impl Router {
         request: GenerateRequest,
         first_scored: u32,
     ) -> Result<Prepared, Status> {
-        let GenerateRequest {
-            model,
-            prompt,
-            token_ids,
-            messages,
-            sampling,
-            ending,
-            logprobs,
-            prompt_logprobs,
-            priority,
-        } = request;
-        let (model, context_length) = self.catalog.find(&model)?;
-        let input = Input::one_of(prompt, token_ids, messages)?;
-        let is_chat = matches!(input, Input::Chat(_));
-
-        let recommended = &model.metadata.recommended;
-        let mut sampling = fill_defaults(sampling.unwrap_or_default(), &self.presets, recommended, is_chat)?;
-        // Below 2^53, so that the seed survives clients that read JSON numbers as doubles.
-        sampling.seed.get_or_insert_with(|| rand::random_range(0..1 << 53));
-        let mut ending = ending.unwrap_or_default();
-        ending.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-
-        let run = RunRequest {
-            revision: model.spec.source.revision.clone(),
-            prompt: encode(&model, input, context_length).await?,
-            sampling: Some(sampling),
-            ending: Some(ending.clone()),
-            logprobs,
-            prompt_logprobs,
-            first_scored,
-            priority,
-            ..RunRequest::default()
-        };
-        let generation = Generation::parse(&run, &model.metadata.limits(context_length))?;
-        let rules = TextRules {
-            tokenizer: model.tokenizer.clone(),
-            stops: Phrases::new(&ending.stop),
-            blocked: model.blocked_phrases.clone(),
-            include_stop: ending.include_stop_str_in_output,
-            min_tokens: generation.ending.min_tokens,
-            starts_text: is_chat,
-        };
-        let sampling = generation.sampling;
-        Ok(Prepared {
-            model,
-            run,
-            choices: sampling.choices,
-            is_beam_search: sampling.beams.is_some(),
-            rules: rules.into(),
-        })
+        let (model, presets) = (self.catalog.find(&request.model)?, self.presets.clone());
+        Ok(sized_work(request.encoded_len(), move || Prepared::new(request, first_scored, model, &presets))
+            .await??)
     }
 
     pub(crate) async fn tokenize(&self, request: TokenizeRequest) -> Result<TokenizeResponse, Status> {
-        let (model, context_length) = self.catalog.find(&request.model)?;
-        let input = Input::one_of(request.prompt, Vec::new(), request.messages)
-            .map_err(|_| FieldError::new("prompt", "or messages must be given, but only one of them"))?;
-        // Callers count tokens to learn how much too long a text is, so the context is no limit here.
-        let token_ids = encode(&model, input, usize::MAX).await?;
-        Ok(TokenizeResponse { token_ids, context_length: context_length as u32 })
+        let ((model, context_length), bytes) = (self.catalog.find(&request.model)?, request.encoded_len());
+        let encode = move || {
+            let (input, _) = Input::one_of(
+                request.prompt,
+                Vec::new(),
+                request.messages,
+                request.chat.unwrap_or_default(),
+            )?;
+            // Callers count tokens to learn how much too long a text is, so the context is no limit here.
+            model.prompter.encode(input, usize::MAX)
+        };
+        Ok(TokenizeResponse {
+            token_ids: sized_work(bytes, encode).await??,
+            context_length: context_length as u32,
+        })
     }
 
     pub(crate) async fn detokenize(&self, request: DetokenizeRequest) -> Result<String, Status> {
@@ -115,11 +131,6 @@ impl Router {
         check_tokens("token_ids", &request.token_ids, model.metadata.vocab_size)?;
         sized_work(request.token_ids.len(), move || model.tokenizer.decode(&request.token_ids)).await
     }
-}
-
-async fn encode(model: &Arc<Model>, input: Input, context_length: usize) -> Result<Vec<TokenId>, Status> {
-    let model = model.clone();
-    Ok(sized_work(input.size(), move || model.prompter.encode(input, context_length)).await??)
 }
 
 /// Does work on large input away from the threads that carry other requests' streams.

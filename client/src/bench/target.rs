@@ -9,7 +9,6 @@ use reqwest::header::{AUTHORIZATION, HeaderMap};
 use serde_json::{Map, Value, json};
 use weft_proto::v1::{GenerateRequest, ListModelsRequest, Usage};
 
-use super::workload::Request;
 use crate::connection::{self, Client, explain};
 
 pub struct Target {
@@ -54,8 +53,8 @@ impl Target {
         Ok(Self { model, api })
     }
 
-    pub async fn send(&self, mut request: Request) -> Result<Timing> {
-        request.generate.model.clone_from(&self.model);
+    pub async fn send(&self, mut request: GenerateRequest) -> Result<Timing> {
+        request.model.clone_from(&self.model);
         let timing = match &self.api {
             Api::Grpc(client) => by_grpc(client.clone(), request).await?,
             Api::OpenAi { client, base } => by_http(client, base, request).await?,
@@ -82,10 +81,9 @@ impl Api {
     }
 }
 
-async fn by_grpc(mut client: Client, request: Request) -> Result<Timing> {
-    ensure!(request.schema.is_none(), "the gRPC API takes no schema");
+async fn by_grpc(mut client: Client, request: GenerateRequest) -> Result<Timing> {
     let (began, mut timing) = (Instant::now(), Timing::default());
-    let mut pieces = client.generate_stream(request.generate).await.map_err(explain)?.into_inner();
+    let mut pieces = client.generate_stream(request).await.map_err(explain)?.into_inner();
     while let Some(piece) = pieces.message().await.map_err(explain)? {
         timing.arrivals.push(began.elapsed());
         timing.usage = piece.usage.unwrap_or_default();
@@ -94,8 +92,8 @@ async fn by_grpc(mut client: Client, request: Request) -> Result<Timing> {
     Ok(timing)
 }
 
-async fn by_http(client: &reqwest::Client, base: &str, request: Request) -> Result<Timing> {
-    let path = if request.generate.prompt.is_some() { "completions" } else { "chat/completions" };
+async fn by_http(client: &reqwest::Client, base: &str, request: GenerateRequest) -> Result<Timing> {
+    let path = if request.prompt.is_some() { "completions" } else { "chat/completions" };
     let (body, began, mut timing) = (http_body(request), Instant::now(), Timing::default());
     let response = client.post(format!("{base}/{path}")).json(&body).send().await?;
     if !response.status().is_success() {
@@ -125,8 +123,9 @@ async fn by_http(client: &reqwest::Client, base: &str, request: Request) -> Resu
 }
 
 /// Only fields that are set are sent, since other servers know only some of Weft's.
-fn http_body(Request { generate, schema }: Request) -> Map<String, Value> {
-    let GenerateRequest { model, prompt, messages, sampling, ending, .. } = generate;
+fn http_body(request: GenerateRequest) -> Map<String, Value> {
+    let GenerateRequest { model, prompt, messages, sampling, ending, structure, .. } = request;
+    let schema = structure.and_then(|structure| serde_json::from_str::<Value>(&structure.json?).ok());
     let messages: Vec<_> =
         messages.iter().map(|turn| json!({"role": turn.role, "content": turn.content})).collect();
     let format = schema

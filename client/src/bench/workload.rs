@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
-use weft_proto::v1::{Ending, GenerateRequest, Sampling};
+use weft_proto::v1::{Ending, GenerateRequest, Sampling, Structure};
 
 use crate::connection::message;
 
@@ -38,11 +38,6 @@ pub struct Shape {
     pub schema: Option<Value>,
 }
 
-pub struct Request {
-    pub generate: GenerateRequest,
-    pub schema: Option<Value>,
-}
-
 impl Workload {
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
@@ -65,7 +60,7 @@ impl Workload {
 
 impl Shape {
     /// An untimed request that warms the server and shows it the shared prompt, and the timed ones.
-    pub fn wave(&self, random: &mut StdRng) -> (Request, Vec<Request>) {
+    pub fn wave(&self, random: &mut StdRng) -> (GenerateRequest, Vec<GenerateRequest>) {
         let system = words(self.shared_tokens, random);
         let warm_up = self.request(&system, 8, 4, random);
         let timed =
@@ -79,7 +74,7 @@ impl Shape {
         input_tokens: usize,
         output_tokens: usize,
         random: &mut StdRng,
-    ) -> Request {
+    ) -> GenerateRequest {
         let text = words(input_tokens, random);
         let mut generate = GenerateRequest {
             sampling: Some(Sampling { seed: Some(random.random_range(0..1 << 31)), ..self.sampling.clone() }),
@@ -87,6 +82,10 @@ impl Shape {
                 max_tokens: Some(output_tokens as u32),
                 ignore_eos: self.schema.is_none(),
                 ..Ending::default()
+            }),
+            structure: Some(Structure {
+                json: self.schema.as_ref().map(Value::to_string),
+                ..Structure::default()
             }),
             ..GenerateRequest::default()
         };
@@ -98,7 +97,7 @@ impl Shape {
         } else {
             generate.messages = vec![message("system", system), message("user", &text)];
         }
-        Request { generate, schema: self.schema.clone() }
+        generate
     }
 }
 

@@ -13,6 +13,9 @@ use super::{
 };
 use crate::{TokenId, request};
 
+/// Tokens with which Harmony and Gemma hand the turn over, whether or not the checkpoint lists them as EOS.
+const TURN_ENDS: [&str; 3] = ["<|return|>", "<|call|>", "<|tool_response>"];
+
 #[derive(Clone, Debug)]
 pub struct Metadata {
     /// The number of logits, which may be above the number of tokens that have text.
@@ -70,7 +73,6 @@ impl Metadata {
             });
         }
         eos_tokens.extend(named_tokens.get("eos_token").and_then(|text| tokenizer.token_id(text)));
-        eos_tokens.retain(|&token| (token as usize) < config.vocab_size);
 
         let template_file = files.path(CHAT_TEMPLATE);
         let chat_template = if template_file.exists() {
@@ -78,6 +80,11 @@ impl Metadata {
         } else {
             tokenizer_config.get("chat_template").and_then(default_template)
         };
+        let used = TURN_ENDS
+            .iter()
+            .filter(|end| chat_template.as_ref().is_some_and(|template| template.contains(**end)));
+        eos_tokens.extend(used.filter_map(|end| tokenizer.token_id(end)));
+        eos_tokens.retain(|&token| (token as usize) < config.vocab_size);
         Ok(Self {
             vocab_size: config.vocab_size,
             eos_tokens: eos_tokens.into_iter().collect(),

@@ -40,6 +40,11 @@ impl Tokenizer {
 
     /// A tokenizer with one token for each byte, numbered by its value, and then these special tokens.
     pub fn bytewise(special: &[&str]) -> Self {
+        Self::from_json(&Self::bytewise_json(special)).expect("this describes a valid tokenizer")
+    }
+
+    /// The `tokenizer.json` of [`Self::bytewise`].
+    pub fn bytewise_json(special: &[&str]) -> String {
         let vocab: serde_json::Map<_, _> =
             (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
         let added = special.iter().zip(256..).map(|(content, id)| {
@@ -52,7 +57,7 @@ impl Tokenizer {
             "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
             "model": {"type": "BPE", "byte_fallback": true, "vocab": vocab, "merges": []},
         });
-        Self::from_json(&json.to_string()).expect("the description above is a valid tokenizer")
+        json.to_string()
     }
 
     /// Encodes a raw prompt, with the start token that the checkpoint expects before one.
@@ -68,6 +73,18 @@ impl Tokenizer {
     /// Encodes text in which the spelling of a special token is only text.
     pub fn encode_text(&self, text: &str) -> Result<Vec<TokenId>> {
         self.encode(text, EncodeOptions::no_specials().with_encode_special_tokens(true))
+    }
+
+    /// Encodes text that goes on from other tokens, and so gets no space put before it.
+    pub fn encode_continuation(&self, text: &str, specials_are_tokens: bool) -> Result<Vec<TokenId>> {
+        let options = EncodeOptions::no_specials().with_encode_special_tokens(!specials_are_tokens);
+        if !self.adds_leading_space {
+            return self.encode(text, options);
+        }
+        // SentencePiece joins nothing to a newline, so this one takes the space and can be cut off.
+        let tokens = self.encode(&format!("\n{text}"), options)?;
+        let newline = tokens.iter().position(|&token| self.spelling(token).contains(&b'\n'));
+        Ok(tokens[newline.map_or(0, |index| index + 1)..].to_vec())
     }
 
     fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<TokenId>> {
@@ -97,6 +114,11 @@ impl Tokenizer {
     pub fn is_special(&self, token: TokenId) -> bool {
         let piece = self.pieces.get(token as usize).map(Vec::as_slice);
         matches!(piece, Some([TokTrie::SPECIAL_TOKEN_MARKER, _, ..]))
+    }
+
+    /// Each token's bytes, in the form that llguidance reads.
+    pub fn pieces(&self) -> &[Vec<u8>] {
+        &self.pieces
     }
 
     pub fn special_tokens(&self) -> impl Iterator<Item = TokenId> {

@@ -4,7 +4,10 @@ mod defaults;
 mod field;
 mod sampling;
 
-use weft_proto::{internal::v1::RunRequest, v1};
+use weft_proto::{
+    internal::v1::{Guidance, RunRequest},
+    v1,
+};
 
 use self::field::{check_count, in_range};
 pub use self::{
@@ -39,6 +42,7 @@ pub struct Generation {
     pub scoring: Option<Scoring>,
     pub priority: Priority,
     pub progress: Progress,
+    pub guidance: Option<Guidance>,
 }
 
 /// The ways of ending that show in tokens. Stop strings show in text, so the router matches them.
@@ -88,6 +92,9 @@ impl Generation {
         if sampling.beams.is_some() {
             check_beam_search(request, &ending)?;
         }
+        if let Some(guidance) = &request.guidance {
+            check_guidance(guidance, &ending, model)?;
+        }
         if request.generated.len() >= ending.max_tokens.max(1) {
             return Err(FieldError::new("generated", "already reaches max_tokens"));
         }
@@ -100,6 +107,7 @@ impl Generation {
             sampling,
             ending,
             choice: request.choice,
+            guidance: request.guidance.clone(),
             logprobs: alternatives("logprobs", request.logprobs)?,
             scoring: scoring.transpose()?,
             priority: Priority::parse(request.priority)?,
@@ -121,6 +129,29 @@ fn check_beam_search(request: &RunRequest, ending: &Ending) -> Result<(), FieldE
         return Err(FieldError::new("max_tokens", "must be at least 1 with beam search"));
     }
     Ok(())
+}
+
+fn check_guidance(guidance: &Guidance, ending: &Ending, model: &ModelLimits) -> Result<(), FieldError> {
+    let prelude =
+        guidance.prelude.iter().flat_map(|p| [&p.lead, &p.opening, &p.bypass, &p.closing, &p.after]);
+    let boundary = guidance.boundary.iter().flat_map(|b| [&b.delimiter, &b.opening, &b.closing]);
+    let tokens = prelude.chain(boundary).chain([&guidance.control_tokens, &guidance.end_tokens]).flatten();
+    check_tokens("structured_output_start", tokens, model.vocab_size)?;
+    if guidance.payload.is_none() {
+        return Ok(());
+    }
+    let conflict = |field| {
+        Err(FieldError::new(field, "cannot be used with a constraint, which decides where the reply ends"))
+    };
+    if model.eos_tokens.is_empty() {
+        Err(FieldError::new(&guidance.field, "needs a model that has an end-of-sequence token"))
+    } else if ending.eos_tokens.is_empty() {
+        conflict("ignore_eos")
+    } else if ending.min_tokens > 0 {
+        conflict("min_tokens")
+    } else {
+        Ok(())
+    }
 }
 
 impl Ending {

@@ -1,17 +1,17 @@
 //! `POST /v1/chat/completions`
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use axum::{Extension, extract::State, response::Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use weft_core::request::{FieldError, alternatives};
-use weft_proto::v1::{GenerateRequest, TokenLogprob};
+use weft_proto::v1::{Choice, GenerateRequest, TokenLogprob};
 
 use super::{
     ApiError, Identified, RequestId,
     body::{Body, FromBody, Strict},
-    message::{self, Message},
+    message::{self, ToolCall},
     respond::{Format, respond, token_text},
     settings::{self, Delivery},
 };
@@ -20,9 +20,6 @@ use crate::Router;
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct ChatFields {
-    /// The conversation to answer.
-    #[schema(inline)]
-    messages: Vec<Message>,
     /// Returns the model's own logprob of each generated token.
     logprobs: bool,
     /// With logprobs, also returns this many best alternatives for each, up to 20.
@@ -33,8 +30,8 @@ pub struct ChatCall(GenerateRequest, Delivery);
 
 impl FromBody for ChatCall {
     fn from_body(body: &mut Body) -> Result<Self, FieldError> {
-        message::drop_null_fields(body);
-        let ChatFields { messages, logprobs, top_logprobs } = body.take()?;
+        let (messages, chat) = message::take(body)?;
+        let ChatFields { logprobs, top_logprobs } = body.take()?;
         let (request, delivery) = settings::take(body, u32::MAX)?;
         if messages.is_empty() {
             return Err(FieldError::new("messages", "must have at least one message"));
@@ -43,7 +40,7 @@ impl FromBody for ChatCall {
             return Err(FieldError::new("top_logprobs", "needs logprobs to be true"));
         }
         let logprobs = logprobs.then(|| top_logprobs.unwrap_or(0));
-        Ok(Self(GenerateRequest { messages: message::convert(messages)?, logprobs, ..request }, delivery))
+        Ok(Self(GenerateRequest { messages, chat: Some(chat), logprobs, ..request }, delivery))
     }
 }
 
@@ -55,7 +52,7 @@ pub(super) async fn handle(
     let format = ChatFormat {
         is_streamed: delivery.stream.is_some(),
         with_logprobs: request.logprobs.is_some(),
-        begun: [].into(),
+        calls: HashMap::new(),
     };
     respond(&router, id, vec![router.prepare(request).await?], delivery, format).await
 }
@@ -63,7 +60,8 @@ pub(super) async fn handle(
 struct ChatFormat {
     is_streamed: bool,
     with_logprobs: bool,
-    begun: HashSet<u32>,
+    /// How many calls each choice that has begun has made.
+    calls: HashMap<u32, usize>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -84,7 +82,18 @@ pub struct ChatContent {
 struct Turn {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    /// The answer. Null if the reply has only tool calls.
+    content: Option<String>,
+    /// What the model thought first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same, under the name that other clients read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    /// In a stream each call comes whole.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(inline, required = false)]
+    tool_calls: Vec<ToolCall>,
     /// Always null.
     refusal: Option<String>,
 }
@@ -119,10 +128,28 @@ impl Format for ChatFormat {
     const WHOLE_OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn content(&mut self, index: u32, text: String, logprobs: Vec<TokenLogprob>) -> ChatContent {
+    fn has_called(&self, index: u32) -> bool {
+        self.calls.get(&index).is_some_and(|&calls| calls > 0)
+    }
+
+    fn content(
+        &mut self,
+        index: u32,
+        Choice { text, reasoning, tool_calls, logprobs, .. }: Choice,
+    ) -> ChatContent {
+        let earlier_calls = self.calls.get(&index).copied();
+        self.calls.insert(index, earlier_calls.unwrap_or(0) + tool_calls.len());
+        let reasoning = Some(reasoning).filter(|reasoning| !reasoning.is_empty());
+        let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
+        let calls = tool_calls.into_iter().zip(earlier_calls.unwrap_or(0)..);
         let turn = Some(Turn {
-            role: self.begun.insert(index).then_some("assistant"),
-            content: text,
+            role: earlier_calls.is_none().then_some("assistant"),
+            content,
+            reasoning_content: reasoning.clone(),
+            reasoning,
+            tool_calls: calls
+                .map(|(call, place)| ToolCall::new(call, self.is_streamed.then_some(place)))
+                .collect(),
             refusal: None,
         });
         let (message, delta) = if self.is_streamed { (None, turn) } else { (turn, None) };

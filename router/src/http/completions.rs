@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 use weft_core::request::FieldError;
-use weft_proto::v1::{GenerateRequest, TokenLogprob};
+use weft_proto::v1::{Choice, GenerateRequest, TokenLogprob};
 
 use super::{
     ApiError, Identified, RequestId,
@@ -168,7 +168,7 @@ impl Format for CompletionFormat {
         }
     }
 
-    fn content(&mut self, index: u32, text: String, generated: Vec<TokenLogprob>) -> CompletionContent {
+    fn content(&mut self, index: u32, Choice { text, logprobs: generated, .. }: Choice) -> CompletionContent {
         let is_first = !self.offsets.contains_key(&index);
         let echo = self.echoes.get((index / self.choices_per_prompt) as usize).filter(|_| is_first);
         let offset = self.offsets.entry(index).or_default();

@@ -8,6 +8,7 @@ mod message;
 mod openapi;
 mod respond;
 mod settings;
+mod structure;
 mod utility;
 
 use std::sync::Arc;

@@ -11,8 +11,10 @@ use super::{
     ApiError,
     chat::{ChatContent, ChatFields},
     completions::{CompletionContent, CompletionFields},
+    message::ConversationFields,
     respond::Completion,
     settings::{Bookkeeping, Common},
+    structure::StructureFields,
     utility::{DetokenizeFields, Detokenized, Model, ModelList, TokenizeFields, Tokenized},
 };
 
@@ -22,8 +24,12 @@ pub async fn handle() -> Json<&'static Value> {
 }
 
 fn document() -> Value {
-    let chat = (generation::<ChatFields>("messages"), schema::<Completion<ChatContent>>());
-    let completions = (generation::<CompletionFields>("prompt"), schema::<Completion<CompletionContent>>());
+    let chat = (
+        generation("messages", closed([schema::<ConversationFields>(), schema::<ChatFields>()])),
+        schema::<Completion<ChatContent>>(),
+    );
+    let completions =
+        (generation("prompt", schema::<CompletionFields>()), schema::<Completion<CompletionContent>>());
     let mut model = get("Describes one model.", json_body(schema::<Model>()));
     model["parameters"] =
         json!([{"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}]);
@@ -39,7 +45,7 @@ fn document() -> Value {
             "/v1/completions": post("Continues one or more prompts.", completions),
             "/v1/models": get("Lists the models that can be served now.", json_body(schema::<ModelList>())),
             "/v1/models/{name}": model,
-            "/tokenize": post("Splits text into tokens.", (closed([schema::<TokenizeFields>()]), schema::<Tokenized>())),
+            "/tokenize": post("Splits text into tokens.", (closed([schema::<TokenizeFields>(), schema::<ConversationFields>()]), schema::<Tokenized>())),
             "/detokenize": post("Joins tokens into text.", (closed([schema::<DetokenizeFields>()]), schema::<Detokenized>())),
             "/health": get("Succeeds once a model can be served.", json!({"text/plain": {}})),
         },
@@ -56,12 +62,13 @@ fn closed(groups: impl IntoIterator<Item = Value>) -> Value {
     json!({"type": "object", "properties": fields.flatten().collect::<Map<_, _>>(), "additionalProperties": false})
 }
 
-fn generation<Own: PartialSchema>(input: &str) -> Value {
+fn generation(input: &str, own: Value) -> Value {
     let groups = [
-        schema::<Own>(),
+        own,
         schema::<Common>(),
         schema::<Sampling>(),
         schema::<Ending>(),
+        schema::<StructureFields>(),
         schema::<Bookkeeping>(),
     ];
     let mut request = closed(groups);

@@ -40,7 +40,12 @@ pub trait Format: Send + 'static {
 
     /// Comes before the first content for that prompt.
     fn prompt_scored(&mut self, _prompt: usize, _logprobs: Vec<TokenLogprob>) {}
-    fn content(&mut self, index: u32, text: String, logprobs: Vec<TokenLogprob>) -> Self::Content;
+    fn content(&mut self, index: u32, choice: v1::Choice) -> Self::Content;
+
+    /// Whether the choice's content so far has had a tool call.
+    fn has_called(&self, _index: u32) -> bool {
+        false
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -64,7 +69,7 @@ struct Choice<Content> {
     #[serde(flatten)]
     #[schema(inline)]
     content: Content,
-    /// stop, length or content_filter; null until the choice ends.
+    /// stop, length, tool_calls or content_filter; null until the choice ends.
     finish_reason: Option<&'static str>,
     /// The caller's stop string or stop token that ended the choice.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -188,22 +193,25 @@ impl<F: Format> Writer<F> {
         if self.usages.insert(prompt, piece.usage.unwrap_or_default()).is_none() {
             self.format.prompt_scored(prompt, piece.prompt_logprobs);
         }
-        let convert = |choice: v1::Choice| {
-            let finish_reason = match choice.finish_reason() {
-                FinishReason::Length => Some("length"),
+        let convert = |mut choice: v1::Choice| {
+            failure(&choice).map_or(Ok(()), Err)?;
+            let (index, reason, score) = (
+                prompt as u32 * self.choices_per_prompt + choice.index,
+                choice.finish_reason(),
+                choice.score,
+            );
+            let stop_reason =
+                choice.stop_string.take().map(Into::into).or(choice.stop_token_id.map(Into::into));
+            let token_ids = self.with_token_ids.then(|| std::mem::take(&mut choice.token_ids));
+            let content = self.format.content(index, choice);
+            let finish_reason = match reason {
+                FinishReason::Eos if self.format.has_called(index) => Some("tool_calls"),
                 FinishReason::Stop | FinishReason::Eos => Some("stop"),
+                FinishReason::Length => Some("length"),
                 FinishReason::ContentFilter => Some("content_filter"),
-                _ => failure(&choice).map_or(Ok(None), Err)?,
+                _ => None,
             };
-            let index = prompt as u32 * self.choices_per_prompt + choice.index;
-            Ok(Choice {
-                index,
-                content: self.format.content(index, choice.text, choice.logprobs),
-                finish_reason,
-                stop_reason: choice.stop_string.map(Into::into).or(choice.stop_token_id.map(Into::into)),
-                token_ids: self.with_token_ids.then_some(choice.token_ids),
-                score: choice.score,
-            })
+            Ok(Choice { index, content, finish_reason, stop_reason, token_ids, score })
         };
         piece.choices.into_iter().map(convert).collect()
     }

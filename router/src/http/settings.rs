@@ -74,6 +74,7 @@ pub fn take(body: &mut Body, default_max_tokens: u32) -> Result<(GenerateRequest
     let common: Common = body.take()?;
     let sampling = as_clients_mean_it(body.take()?);
     let mut ending: Ending = body.take()?;
+    let structure = super::structure::take(body)?;
     body.take::<Bookkeeping>()?;
 
     ending.max_tokens = match (ending.max_tokens, common.max_completion_tokens) {
@@ -90,6 +91,7 @@ pub fn take(body: &mut Body, default_max_tokens: u32) -> Result<(GenerateRequest
         model: common.model,
         sampling: Some(sampling),
         ending: Some(ending),
+        structure: Some(structure),
         priority: priority.map_err(|problem| FieldError::new("priority", problem))?.into(),
         ..GenerateRequest::default()
     };

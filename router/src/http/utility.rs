@@ -15,7 +15,7 @@ use weft_proto::v1::{DetokenizeRequest, TokenizeRequest};
 use super::{
     ApiError,
     body::{Body, FromBody, Strict},
-    message::{self, Message},
+    message,
     respond::unix_time,
 };
 use crate::Router;
@@ -45,11 +45,8 @@ pub struct Model {
 pub struct TokenizeFields {
     /// The model's name. It may be left out if only one is served.
     model: String,
-    /// Text, as for completions.
+    /// Text, as for completions, instead of messages.
     prompt: Option<String>,
-    /// A conversation, as for chat.
-    #[schema(inline)]
-    messages: Vec<Message>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -83,9 +80,8 @@ impl Model {
 
 impl FromBody for TokenizeRequest {
     fn from_body(body: &mut Body) -> Result<Self, FieldError> {
-        message::drop_null_fields(body);
-        let TokenizeFields { model, prompt, messages } = body.take()?;
-        Ok(Self { model, prompt, messages: message::convert(messages)? })
+        let (TokenizeFields { model, prompt }, (messages, chat)) = (body.take()?, message::take(body)?);
+        Ok(Self { model, prompt, messages, chat: Some(chat) })
     }
 }
 

@@ -1,8 +1,10 @@
-//! From a worker's tokens to a choice's text.
+//! From a worker's tokens to a choice: detokenize, look for stop strings, then parse.
 //!
 //! Bytes are held back while they may be half a character, or the start of a stop string or a blocked
 //! phrase. A token's id and logprob are held with its bytes, or they would give a blocked phrase away.
 
+mod detokenizer;
+mod parser;
 mod phrases;
 #[cfg(test)]
 mod tests;
@@ -15,21 +17,30 @@ use weft_proto::{
     v1::{Choice, FinishReason, TokenLogprob},
 };
 
-pub use self::phrases::Phrases;
+use self::{detokenizer::Detokenizer, parser::Parser};
+pub use self::{
+    parser::{Layout, Section},
+    phrases::Phrases,
+};
 
 /// What all choices of a request share.
 pub struct TextRules {
     pub tokenizer: Arc<Tokenizer>,
+    pub layout: Arc<Layout>,
     pub stops: Option<Phrases>,
     pub blocked: Option<Arc<Phrases>>,
     pub include_stop: bool,
     pub min_tokens: usize,
     /// Whether the reply begins a text of its own, rather than continuing the prompt's.
     pub starts_text: bool,
+    /// With a choice's index, makes the ids of its tool calls.
+    pub call_seed: u64,
 }
 
 pub struct ChoiceWriter {
     rules: Arc<TextRules>,
+    detokenizer: Detokenizer,
+    parser: Parser,
     held_bytes: Vec<u8>,
     held_tokens: VecDeque<HeldToken>,
     /// The bytes before `held_bytes`.
@@ -46,9 +57,13 @@ struct HeldToken {
 }
 
 impl ChoiceWriter {
-    pub fn new(rules: Arc<TextRules>) -> Self {
+    pub fn new(rules: Arc<TextRules>, index: u32) -> Self {
         let (held_bytes, held_tokens, piece) = Default::default();
-        Self { rules, held_bytes, held_tokens, released: 0, generated: 0, piece }
+        let (detokenizer, parser) = (
+            Detokenizer::new(rules.clone()),
+            Parser::new(rules.layout.clone(), rules.call_seed ^ u64::from(index)),
+        );
+        Self { rules, detokenizer, parser, held_bytes, held_tokens, released: 0, generated: 0, piece }
     }
 
     /// How many tokens the choice has, counting those held back.
@@ -73,7 +88,11 @@ impl ChoiceWriter {
         }
         if reason == FinishReason::Unspecified {
             self.release(self.settled());
+            if self.parser.is_complete() {
+                self.finish(0, FinishReason::Eos);
+            }
         } else {
+            self.detokenizer.decide(0, &mut self.held_bytes);
             self.finish(self.held_bytes.len(), reason);
             self.piece.stop_token_id = event.tokens.last().copied().filter(|_| reason == FinishReason::Stop);
         }
@@ -83,15 +102,14 @@ impl ChoiceWriter {
     /// False if the token completes a phrase that ends the choice.
     fn append(&mut self, id: TokenId, logprob: Option<TokenLogprob>, is_silent: bool) -> bool {
         let rules = &*self.rules;
-        let mut bytes = if is_silent { &[] } else { rules.tokenizer.text_bytes(id) };
-        if self.generated == 0 && rules.starts_text && rules.tokenizer.adds_leading_space() {
-            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
-        }
         let searched = self.held_bytes.len();
-        self.held_bytes.extend(bytes);
+        if !is_silent {
+            self.detokenizer.push(id, &mut self.held_bytes);
+        }
         self.generated += 1;
         let logprob = logprob.map(|logprob| spelled(logprob, &rules.tokenizer));
-        self.held_tokens.push_back(HeldToken { id, logprob, end: self.released + self.held_bytes.len() });
+        let end = self.released + self.held_bytes.len() + usize::from(self.detokenizer.is_undecided());
+        self.held_tokens.push_back(HeldToken { id, logprob, end });
 
         let stops = rules.stops.as_ref().filter(|_| self.generated >= rules.min_tokens);
         let stop = stops.and_then(|stops| stops.find(&self.held_bytes, searched));
@@ -100,6 +118,7 @@ impl ChoiceWriter {
         match (blocked, stop) {
             (Some(blocked), stop) => {
                 self.release(stop.map_or(blocked.start, |stop| stop.start.min(blocked.start)));
+                self.parser.finish(true, &mut self.piece);
                 self.piece.set_finish_reason(FinishReason::ContentFilter);
             }
             (None, Some(stop)) => {
@@ -122,12 +141,13 @@ impl ChoiceWriter {
 
     fn finish(&mut self, bytes: usize, reason: FinishReason) {
         self.release(bytes);
+        self.parser.finish(reason != FinishReason::Eos, &mut self.piece);
         self.release_tokens(usize::MAX);
         self.piece.set_finish_reason(reason);
     }
 
     fn release(&mut self, bytes: usize) {
-        self.piece.text += &String::from_utf8_lossy(self.held_bytes.drain(..bytes).as_slice());
+        self.parser.push(self.held_bytes.drain(..bytes).as_slice(), &mut self.piece);
         self.released += bytes;
         self.release_tokens(self.released);
     }

@@ -3,6 +3,7 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 
 use super::*;
+use crate::protocol::Protocol;
 
 static BYTES: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| Arc::new(Tokenizer::bytewise(&["<eos>"])));
 
@@ -12,6 +13,15 @@ fn phrases(list: &[&str]) -> Option<Phrases> {
 
 fn stopping_at(stops: &[&str]) -> TextRules {
     let tokenizer = BYTES.clone();
+    let protocol = Arc::new(Protocol::detect(&tokenizer, None));
+    let layout = Layout {
+        protocol,
+        prelude: None,
+        first: Section::Verbatim,
+        may_reason: false,
+        calls_only_first: false,
+        toolbox: None,
+    };
     TextRules {
         tokenizer,
         stops: phrases(stops),
@@ -19,12 +29,14 @@ fn stopping_at(stops: &[&str]) -> TextRules {
         include_stop: false,
         min_tokens: 0,
         starts_text: false,
+        layout: Arc::new(layout),
+        call_seed: 0,
     }
 }
 
 /// Writes one event for each part, the last with LENGTH, until the choice ends.
 fn write<Part: AsRef<[u8]>>(rules: TextRules, parts: &[Part]) -> Vec<Choice> {
-    let mut writer = ChoiceWriter::new(Arc::new(rules));
+    let mut writer = ChoiceWriter::new(Arc::new(rules), 0);
     let mut pieces = Vec::<Choice>::new();
     for (index, part) in parts.iter().enumerate() {
         if pieces.last().is_some_and(|piece| piece.finish_reason() != FinishReason::Unspecified) {

@@ -6,6 +6,7 @@
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::Result;
+use serde_json::Value;
 use weft_core::{TokenId, model::Tokenizer};
 
 /// A Unicode noncharacter. One in the user's text is doubled, and so survives.
@@ -26,7 +27,24 @@ impl SpecialTokens {
         })
     }
 
-    pub fn escape(&self, text: &str) -> String {
+    pub fn is_in(&self, text: &str) -> bool {
+        self.spellings.is_match(text)
+    }
+
+    /// Escapes every string and key.
+    pub fn escape_all(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.escape(&text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.escape_all(item)).collect(),
+            Value::Object(members) => members
+                .into_iter()
+                .map(|(key, member)| (self.escape(&key), self.escape_all(member)))
+                .collect(),
+            other => other,
+        }
+    }
+
+    fn escape(&self, text: &str) -> String {
         let doubled = text.replace(MARK, &String::from_iter([MARK; 2]));
         let (mut escaped, mut rest) = (String::new(), doubled.as_str());
         // The search goes on just after the mark, since another spelling may begin inside this one.

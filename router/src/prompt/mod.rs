@@ -1,5 +1,6 @@
 //! From what a caller sends to the tokens that the model sees.
 
+mod conversation;
 mod literal;
 mod template;
 mod tojson;
@@ -7,22 +8,20 @@ mod tojson;
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::{Value, json};
 use weft_core::{
     TokenId,
     model::{Metadata, Tokenizer},
     request::FieldError,
 };
-use weft_proto::v1::Message;
+use weft_proto::v1::{ChatOptions, Message};
 
-use self::{literal::SpecialTokens, template::ChatTemplate};
-
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+use self::{conversation::Conversation, literal::SpecialTokens, template::ChatTemplate};
+use crate::tools::Toolbox;
 
 pub enum Input {
     Text(String),
     Tokens(Vec<TokenId>),
-    Chat(Vec<Message>),
+    Chat(Conversation),
 }
 
 pub struct Prompter {
@@ -32,29 +31,33 @@ pub struct Prompter {
 }
 
 impl Input {
+    /// The one input that is given, and the tools that a reply to it may call.
     pub fn one_of(
         prompt: Option<String>,
         tokens: Vec<TokenId>,
         messages: Vec<Message>,
-    ) -> Result<Self, FieldError> {
-        match (prompt, tokens.is_empty(), messages.is_empty()) {
-            (Some(text), true, true) => Ok(Self::Text(text)),
-            (None, false, true) => Ok(Self::Tokens(tokens)),
-            (None, true, false) => Ok(Self::Chat(messages)),
-            (None, true, true) => Err(FieldError::new("prompt", "or token_ids or messages must be given")),
+        chat: ChatOptions,
+    ) -> Result<(Self, Option<Toolbox>), FieldError> {
+        if messages.is_empty() && chat != ChatOptions::default() {
+            return Err(FieldError::new("chat", "needs messages"));
+        }
+        let toolbox = Toolbox::parse(&chat)?;
+        let input = match (prompt, tokens.is_empty(), messages.is_empty()) {
+            (Some(text), true, true) => Self::Text(text),
+            (None, false, true) => Self::Tokens(tokens),
+            (None, true, false) => Self::Chat(Conversation::new(
+                messages,
+                toolbox.as_ref(),
+                chat.chat_template_kwargs.as_deref(),
+            )?),
             _ => {
-                Err(FieldError::new("prompt", "or token_ids or messages must be given, but only one of them"))
+                return Err(FieldError::new(
+                    "prompt",
+                    "or token_ids or messages must be given, and only one of them",
+                ));
             }
-        }
-    }
-
-    /// Roughly how many bytes there are to work through.
-    pub fn size(&self) -> usize {
-        match self {
-            Self::Text(text) => text.len(),
-            Self::Tokens(tokens) => tokens.len(),
-            Self::Chat(messages) => messages.iter().map(|message| message.content.len() + 64).sum(),
-        }
+        };
+        Ok((input, toolbox))
     }
 }
 
@@ -74,7 +77,7 @@ impl Prompter {
         let (text, is_chat) = match input {
             Input::Tokens(tokens) => return Ok(tokens),
             Input::Text(text) => (text, false),
-            Input::Chat(messages) => (self.render(&messages)?, true),
+            Input::Chat(conversation) => (self.render(conversation)?, true),
         };
         let fewest = self.tokenizer.fewest_tokens(text.len());
         if fewest > context_length {
@@ -88,39 +91,21 @@ impl Prompter {
         tokens.map_err(|error| FieldError::new("prompt", format!("cannot be split into tokens: {error}")))
     }
 
-    fn render(&self, messages: &[Message]) -> Result<String, FieldError> {
+    fn render(&self, conversation: Conversation) -> Result<String, FieldError> {
         let Some(template) = &self.template else {
             return Err(FieldError::new(
                 "messages",
                 "need a chat template, and this model has none; send a prompt",
             ));
         };
-        let messages =
-            messages.iter().enumerate().map(|(index, message)| self.describe(index, message, template));
-        template.render(&json!({"messages": messages.collect::<Result<Vec<_>, _>>()?})).map_err(|error| {
+        if conversation.variables.contains_key("reasoning_effort") && !template.mentions("reasoning_effort") {
+            return Err(FieldError::new(
+                "reasoning_effort",
+                "means nothing to this model; see thinking_token_budget",
+            ));
+        }
+        template.render(&conversation.into_variables(template, &self.special_tokens)?).map_err(|error| {
             FieldError::new("messages", format!("were refused by the chat template: {error}"))
         })
-    }
-
-    fn describe(
-        &self,
-        index: usize,
-        message: &Message,
-        template: &ChatTemplate,
-    ) -> Result<Value, FieldError> {
-        let role = match message.role.as_str() {
-            // OpenAI's newer name for the system role, which most templates have not heard of.
-            "developer" if !template.mentions("developer") => "system",
-            role if ROLES.contains(&role) => role,
-            _ => {
-                let problem = format!("must be one of {}", ROLES.join(", "));
-                return Err(FieldError::new(format!("messages[{index}].role"), problem));
-            }
-        };
-        let mut description = json!({"role": role, "content": self.special_tokens.escape(&message.content)});
-        if let Some(name) = &message.name {
-            description["name"] = self.special_tokens.escape(name).into();
-        }
-        Ok(description)
     }
 }

@@ -5,15 +5,21 @@ use std::{collections::BTreeMap, fmt::Write};
 use anyhow::{Context, Result};
 use minijinja::{Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 
+use serde_json::json;
+
 use super::tojson::tojson;
 
 const NAME: &str = "chat template";
 /// Bounds the instructions of one rendering, so that a template with a runaway loop fails its request.
 const FUEL: u64 = 20_000_000;
 
+const PROBED_ROLES: [&str; 3] = ["system", "user", "assistant"];
+
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
+    /// The roles whose content the template also understands as a list of parts.
+    roles_with_parts: Vec<&'static str>,
 }
 
 impl ChatTemplate {
@@ -36,7 +42,28 @@ impl ChatTemplate {
         environment
             .add_template_owned(NAME, source.clone())
             .context("cannot understand the chat template")?;
-        Ok(Self { environment, source })
+        let mut template = Self { environment, source, roles_with_parts: Vec::new() };
+        template.roles_with_parts =
+            PROBED_ROLES.into_iter().filter(|role| template.probe_parts(role)).collect();
+        Ok(template)
+    }
+
+    /// Whether one part renders as its text alone does.
+    fn probe_parts(&self, probed: &str) -> bool {
+        let render = |content: serde_json::Value| {
+            let turn = |role| json!({"role": role, "content": if role == probed { content.clone() } else { "text".into() }});
+            self.render(&json!({"messages": PROBED_ROLES.map(turn)})).ok()
+        };
+        render("probe".into())
+            .is_some_and(|plain| Some(plain) == render(json!([{"type": "text", "text": "probe"}])))
+    }
+
+    pub fn takes_parts(&self, role: &str) -> bool {
+        self.roles_with_parts.contains(&role)
+    }
+
+    pub fn knows_tools(&self) -> bool {
+        crate::tools::knows_tools(&self.source)
     }
 
     pub fn mentions(&self, word: &str) -> bool {

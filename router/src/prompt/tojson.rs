@@ -37,6 +37,12 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(json)
 }
 
+/// What `json.dumps` makes of a value, with its characters left as they are.
+pub fn python_json(value: &serde_json::Value) -> String {
+    let no_options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
+    tojson(&minijinja::value::Serde(value).into(), no_options).expect("JSON can be written as JSON")
+}
+
 impl Style {
     fn write(&self, value: &Value, depth: usize, json: &mut String) -> Result<(), Error> {
         match value.kind() {

@@ -4,6 +4,7 @@
 
 mod engine;
 pub mod executor;
+mod guide;
 mod jobs;
 mod sampler;
 mod scheduler;
@@ -13,6 +14,7 @@ mod worker;
 
 pub use self::{
     engine::Engine,
+    guide::{Compiler, Guide},
     jobs::{Events, Submission},
     scheduler::Limits,
     thread::{EngineOptions, LoadedModel},

@@ -21,17 +21,28 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 #[command(next_help_heading = "Scheduling")]
 pub struct EngineOptions {
     /// The most sequences that a worker runs at once.
-    #[arg(long, value_name = "N", default_value = "256")]
+    #[arg(long, value_name = "N", default_value_t = Self::default().max_sequences)]
     pub max_sequences: NonZeroUsize,
     /// The most sequences that wait at a worker. Beyond it, the lowest priority is refused.
-    #[arg(long, value_name = "N", default_value = "2048")]
+    #[arg(long, value_name = "N", default_value_t = Self::default().max_waiting)]
     pub max_waiting: NonZeroUsize,
     /// The most prompt tokens in one step [default: 256 on a CPU, 8192 on a GPU]
     #[arg(long, value_name = "TOKENS")]
     pub prefill_chunk: Option<NonZeroUsize>,
     /// A worker whose step takes longer than this is taken to be stuck, and exits.
-    #[arg(long, value_name = "SECONDS", default_value = "300")]
+    #[arg(long, value_name = "SECONDS", default_value_t = Self::default().step_timeout)]
     pub step_timeout: NonZeroU64,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            max_sequences: const { NonZeroUsize::new(256).unwrap() },
+            max_waiting: const { NonZeroUsize::new(2048).unwrap() },
+            prefill_chunk: None,
+            step_timeout: const { NonZeroU64::new(300).unwrap() },
+        }
+    }
 }
 
 pub struct LoadedModel {

@@ -13,7 +13,7 @@ use weft_core::{
 use weft_proto::internal::v1::worker_server::WorkerServer;
 
 use crate::{
-    EngineOptions, LoadedModel,
+    Compiler, EngineOptions, LoadedModel,
     service::{Serving, WorkerService},
     thread::EngineThread,
 };
@@ -105,8 +105,7 @@ impl Worker {
         let (metadata, tokenizer) = text.await??;
         let serving = Serving {
             revision: assignment.source.revision.clone(),
-            limits: metadata.limits(engine.capacity.context_length),
-            tokenizer: Arc::new(tokenizer),
+            compiler: Compiler::new(Arc::new(tokenizer), metadata.limits(engine.capacity.context_length)),
             inbox: engine.inbox.clone(),
             stopped: CancellationToken::new(),
         };

@@ -125,6 +125,8 @@ impl Candidate<'_> {
     fn fork(&self, scheduler: &mut Scheduler) -> Beam {
         let mut sampler = self.parent.sampler.clone();
         sampler.append(self.next.token);
+        // Beams move in step, so forced tokens come one at a time, through the mask.
+        sampler.guide(Some(self.next.token), 0);
         let sequence = scheduler.fork(self.parent.sequence, self.next.token);
         Beam { sequence, sampler, total: self.total, tokens: self.tokens(), sample: None }
     }
@@ -143,6 +145,10 @@ impl Search for BeamSearch {
         if self.running.iter().all(|beam| beam.sample.is_some()) && !self.advance(scheduler) {
             self.report(outbox);
         }
+    }
+
+    fn failure(&self, output: Output) -> Option<String> {
+        self.running[self.index_of(output.sequence)].sampler.failure()
     }
 
     fn set_paused(&self, paused: bool, scheduler: &mut Scheduler) {

@@ -7,7 +7,10 @@ use std::{sync::Arc, time::Instant};
 
 use tokio::sync::mpsc;
 use tonic::Status;
-use weft_core::{blocks::BlockHash, model::Tokenizer, request::Generation};
+use weft_core::{
+    blocks::BlockHash,
+    request::{FieldError, Generation},
+};
 use weft_proto::{
     internal::v1::RunEvent,
     v1::{FinishReason, TokenLogprob},
@@ -15,7 +18,8 @@ use weft_proto::{
 
 use self::{beam::BeamSearch, stream::TokenStream};
 use crate::{
-    executor::{Ranked, Sample, SampleRow},
+    executor::{Ranked, Sample, SampleRow, Sampled},
+    guide::Compiler,
     sampler::Sampler,
     scheduler::{Output, Scheduler, Sequence},
 };
@@ -50,6 +54,8 @@ trait Search {
     fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow;
     /// Takes that row's result.
     fn accept(&mut self, output: Output, sample: Sample, scheduler: &mut Scheduler, outbox: &mut Outbox);
+    /// Why that row allowed no token, if its constraint has failed.
+    fn failure(&self, output: Output) -> Option<String>;
     fn set_paused(&self, paused: bool, scheduler: &mut Scheduler);
     /// Removes its sequences.
     fn leave(&self, scheduler: &mut Scheduler);
@@ -67,9 +73,8 @@ impl Submission {
     pub fn new(
         generation: Generation,
         root: BlockHash,
-        tokenizer: &Arc<Tokenizer>,
-        vocab_size: usize,
-    ) -> (Self, Events) {
+        compiler: &Compiler,
+    ) -> Result<(Self, Events), FieldError> {
         let Generation { prompt, progress, ending, scoring, sampling, priority, .. } = &generation;
         let tokens = [prompt.as_slice(), &progress.generated].concat();
         let unscored = scoring.filter(|_| progress.generated.is_empty());
@@ -78,9 +83,9 @@ impl Submission {
         let max_length = prompt.len() + if sampling.beams.is_some() { 1 } else { ending.max_tokens };
         let sequence = Sequence::new(tokens, first_output, max_length, root, *priority, Instant::now());
         let generation = Arc::new(generation);
-        let sampler = Sampler::new(generation.clone(), tokenizer, vocab_size);
+        let sampler = Sampler::new(generation.clone(), compiler)?;
         let (sender, events) = mpsc::channel(MAX_BACKLOG + BACKLOG_RESERVE);
-        (Self { generation, sampler, sequence, sender }, events)
+        Ok((Self { generation, sampler, sequence, sender }, events))
     }
 }
 
@@ -90,7 +95,7 @@ impl Job {
         let sequence = scheduler.add(id, sequence);
         let search: Box<dyn Search> = match generation.sampling.beams {
             Some(beams) => Box::new(BeamSearch::new(generation.clone(), beams, sequence, sampler)),
-            None => Box::new(TokenStream::new(generation.clone(), sequence, sampler)),
+            None => Box::new(TokenStream::new(generation.clone(), sequence, sampler, scheduler)),
         };
         let outbox = Outbox { sender, event: RunEvent::default(), cached_tokens: 0, finished: false };
         Self { generation, search, outbox }
@@ -105,13 +110,15 @@ impl Job {
         }
     }
 
-    pub fn accept(&mut self, output: Output, sampled: crate::executor::Sampled, scheduler: &mut Scheduler) {
+    pub fn accept(&mut self, output: Output, sampled: Sampled, scheduler: &mut Scheduler) {
         if self.outbox.finished {
             return;
         }
         self.outbox.cached_tokens = scheduler.get(output.sequence).cached_tokens();
         match sampled {
-            Err(fault) => self.outbox.fail(fault.message()),
+            Err(fault) => {
+                self.outbox.fail(&self.search.failure(output).unwrap_or_else(|| fault.message().into()))
+            }
             Ok(sample) if output.predicts < self.generation.prompt.len() => {
                 self.outbox.event.prompt_logprobs.push(token_logprob(sample.chosen(), &sample.top));
             }

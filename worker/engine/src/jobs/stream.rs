@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use weft_core::request::Generation;
+use weft_core::{TokenId, request::Generation};
+use weft_proto::v1::{FinishReason, TokenLogprob};
 
 use super::{Outbox, Search, token_logprob};
 use crate::{
@@ -15,31 +16,94 @@ pub(super) struct TokenStream {
     generation: Arc<Generation>,
     sequence: SequenceId,
     sampler: Sampler,
+    /// A chosen token and the forced ones after it. They are sent together, so that no resume lands
+    /// among them, and so wait here while their logprobs are computed.
+    run: Vec<TokenId>,
+    run_logprobs: Vec<TokenLogprob>,
+    /// Set if the run's last token ends the reply.
+    ending: Option<FinishReason>,
 }
 
 impl TokenStream {
-    pub fn new(generation: Arc<Generation>, sequence: SequenceId, sampler: Sampler) -> Self {
-        Self { generation, sequence, sampler }
+    pub fn new(
+        generation: Arc<Generation>,
+        sequence: SequenceId,
+        sampler: Sampler,
+        scheduler: &mut Scheduler,
+    ) -> Self {
+        let mut stream =
+            Self { generation, sequence, sampler, run: Vec::new(), run_logprobs: Vec::new(), ending: None };
+        stream.extend(None, scheduler);
+        stream
+    }
+
+    fn generated(&self, scheduler: &Scheduler) -> usize {
+        scheduler.get(self.sequence).tokens().len() - self.generation.prompt.len()
+    }
+
+    /// Appends a chosen token, if there is one, and those that are then forced.
+    fn extend(&mut self, chosen: Option<TokenId>, scheduler: &mut Scheduler) {
+        if chosen.is_some_and(|token| !self.append(token, scheduler)) {
+            return;
+        }
+        let room = self.generation.ending.max_tokens - self.generated(scheduler);
+        for token in self.sampler.guide(chosen, room) {
+            if !self.append(token, scheduler) {
+                break;
+            }
+        }
+        let is_scoring = chosen.is_none() && self.generation.scoring.is_some();
+        if self.generation.logprobs.is_none() && !is_scoring {
+            scheduler.skip_to_last_output(self.sequence);
+        }
+    }
+
+    /// False if the token ends the reply.
+    fn append(&mut self, token: TokenId, scheduler: &mut Scheduler) -> bool {
+        scheduler.push(self.sequence, token);
+        self.sampler.append(token);
+        self.run.push(token);
+        self.ending = self.generation.ending.reason(token, self.generated(scheduler));
+        self.ending.is_none()
+    }
+
+    fn send_run(&mut self, outbox: &mut Outbox) {
+        if self.generation.logprobs.is_some() && self.run_logprobs.len() < self.run.len() {
+            return;
+        }
+        outbox.event.tokens.append(&mut self.run);
+        outbox.event.logprobs.append(&mut self.run_logprobs);
+        outbox.event.mirostat_mu = self.sampler.mirostat_mu();
+        if let Some(reason) = self.ending {
+            outbox.finish(reason);
+        }
     }
 }
 
 impl Search for TokenStream {
-    fn row(&self, _: Output, scheduler: &Scheduler) -> SampleRow {
-        self.sampler.row(scheduler.get(self.sequence).tokens())
+    fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow {
+        let tokens = scheduler.get(self.sequence).tokens();
+        match tokens.get(output.predicts) {
+            Some(&forced) => SampleRow::given(forced, self.generation.logprobs),
+            None if self.ending.is_some() => SampleRow::UNUSED,
+            None => self.sampler.row(tokens),
+        }
     }
 
     fn accept(&mut self, output: Output, sample: Sample, scheduler: &mut Scheduler, outbox: &mut Outbox) {
-        let Generation { prompt, ending, logprobs, .. } = &*self.generation;
-        scheduler.push(self.sequence, sample.token);
-        self.sampler.append(sample.token);
-        self.sampler.learn(sample.surprise);
-
-        outbox.event.tokens.push(sample.token);
-        outbox.event.logprobs.extend(logprobs.map(|_| token_logprob(sample.chosen(), &sample.top)));
-        outbox.event.mirostat_mu = self.sampler.mirostat_mu();
-        if let Some(reason) = ending.reason(sample.token, output.predicts + 1 - prompt.len()) {
-            outbox.finish(reason);
+        self.run_logprobs
+            .extend(self.generation.logprobs.map(|_| token_logprob(sample.chosen(), &sample.top)));
+        let was_chosen =
+            output.predicts == scheduler.get(self.sequence).tokens().len() && self.ending.is_none();
+        if was_chosen {
+            self.sampler.learn(sample.surprise);
+            self.extend(Some(sample.token), scheduler);
         }
+        self.send_run(outbox);
+    }
+
+    fn failure(&self, _: Output) -> Option<String> {
+        self.sampler.failure()
     }
 
     fn set_paused(&self, paused: bool, scheduler: &mut Scheduler) {

@@ -7,34 +7,47 @@ mod terms;
 
 use std::sync::Arc;
 
-use weft_core::{TokenId, model::Tokenizer, request::Generation};
+use weft_core::{
+    TokenId,
+    request::{FieldError, Generation},
+};
 
 use self::{dry::DryState, terms::TermTable};
-use crate::executor::{Draw, Filter, Pick, SampleRow};
+use crate::{
+    executor::{Draw, Filter, Pick, SampleRow},
+    guide::{Compiler, Guide, SharedGuide},
+};
 
 #[derive(Clone)]
 pub struct Sampler {
     generation: Arc<Generation>,
+    vocab_size: usize,
     allowed: Option<Arc<[u32]>>,
+    /// If there is one, its masks include `allowed`.
+    guide: Option<SharedGuide>,
     terms: TermTable,
     dry: Option<DryState>,
     mirostat_mu: Option<f32>,
 }
 
 impl Sampler {
-    pub fn new(generation: Arc<Generation>, tokenizer: &Arc<Tokenizer>, vocab_size: usize) -> Self {
-        let Generation { sampling, prompt, progress, .. } = &*generation;
+    pub fn new(generation: Arc<Generation>, compiler: &Compiler) -> Result<Self, FieldError> {
+        let Generation { sampling, prompt, progress, guidance, .. } = &*generation;
+        let guide =
+            guidance.as_ref().map(|guidance| Guide::new(&generation, guidance, compiler)).transpose()?;
         let mut sampler = Self {
-            allowed: packed(&sampling.allowed_tokens, vocab_size),
+            allowed: packed(&sampling.allowed_tokens, compiler.model().vocab_size),
+            guide: guide.map(SharedGuide::new),
             terms: TermTable::new(sampling, prompt),
-            dry: sampling.dry.as_ref().map(|dry| DryState::new(dry, tokenizer, prompt)),
+            dry: sampling.dry.as_ref().map(|dry| DryState::new(dry, compiler.tokenizer(), prompt)),
             mirostat_mu: sampling.mirostat.map(|mirostat| progress.mirostat_mu.unwrap_or(2.0 * mirostat.tau)),
             generation: generation.clone(),
+            vocab_size: compiler.model().vocab_size,
         };
         for &token in &progress.generated {
             sampler.append(token);
         }
-        sampler
+        Ok(sampler)
     }
 
     /// Records a token of the output.
@@ -43,6 +56,16 @@ impl Sampler {
         if let Some(dry) = &mut self.dry {
             dry.append(token);
         }
+    }
+
+    /// Tells the guide of a chosen token, and returns up to `limit` tokens that it then forces.
+    pub fn guide(&self, chosen: Option<TokenId>, limit: usize) -> Vec<TokenId> {
+        self.guide.as_ref().map(|guide| guide.advance(chosen, limit)).unwrap_or_default()
+    }
+
+    /// Why the guide allowed nothing in the last row, if it has failed.
+    pub fn failure(&self) -> Option<String> {
+        self.guide.as_ref()?.mask().err()
     }
 
     /// Moves Mirostat's mu after a draw.
@@ -67,8 +90,13 @@ impl Sampler {
         if position < ending.min_tokens {
             biases.extend(ending.final_tokens().map(|token| (token, f32::NEG_INFINITY)));
         }
+        let nothing = |_| vec![0; self.vocab_size.div_ceil(32)].into();
         SampleRow {
-            mask: self.allowed.clone(),
+            mask: self
+                .guide
+                .as_ref()
+                .map(|guide| guide.mask().unwrap_or_else(nothing))
+                .or_else(|| self.allowed.clone()),
             terms: self.terms.with_biases(biases),
             pick: self.pick(position),
             logprobs: *logprobs,

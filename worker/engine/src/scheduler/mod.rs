@@ -82,6 +82,12 @@ impl Scheduler {
         self.get_mut(id).push(token);
     }
 
+    /// Gives up the logits of all but the sequence's last token, since the tokens after them were forced.
+    pub fn skip_to_last_output(&mut self, id: SequenceId) {
+        let sequence = self.get_mut(id);
+        sequence.next_output = sequence.next_output.max(sequence.tokens.len() - 1);
+    }
+
     pub fn set_paused(&mut self, id: SequenceId, paused: bool) {
         self.get_mut(id).paused = paused;
     }

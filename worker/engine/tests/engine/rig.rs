@@ -15,7 +15,7 @@ use weft_core::{
     model::Tokenizer,
     request::{Generation, ModelLimits},
 };
-use weft_engine::{Engine, Events, Limits, Submission};
+use weft_engine::{Compiler, Engine, Events, Limits, Submission};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::Ending,
@@ -23,7 +23,10 @@ use weft_proto::{
 
 use crate::simulated::{Simulated, VOCAB_SIZE};
 
-static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| Arc::new(Tokenizer::bytewise(&[])));
+static COMPILER: LazyLock<Compiler> = LazyLock::new(|| {
+    let model = ModelLimits { vocab_size: VOCAB_SIZE as usize, context_length: 4096, eos_tokens: vec![0] };
+    Compiler::new(Arc::new(Tokenizer::bytewise(&[])), model)
+});
 
 pub const ROOMY: Limits =
     Limits { cache_blocks: 1000, max_sequences: 64, max_waiting: 1000, prefill_chunk: 512 };
@@ -68,11 +71,9 @@ impl Rig {
     }
 
     pub fn submit(&mut self, request: &RunRequest) -> Reader {
-        let limits =
-            ModelLimits { vocab_size: VOCAB_SIZE as usize, context_length: 4096, eos_tokens: vec![0] };
-        let generation = Generation::parse(request, &limits).unwrap();
+        let generation = Generation::parse(request, COMPILER.model()).unwrap();
         let (submission, channel) =
-            Submission::new(generation, BlockHash::root(self.revision), &TOKENIZER, limits.vocab_size);
+            Submission::new(generation, BlockHash::root(self.revision), &COMPILER).unwrap();
         self.engine.submit(submission);
         Reader { channel, events: Vec::new(), refusal: None, is_done: false }
     }

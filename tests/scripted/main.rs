@@ -1,0 +1,11 @@
+//! Whole-system tests that need a model to do one particular thing.
+
+#![cfg(all(feature = "worker", target_arch = "x86_64"))]
+
+mod constraints;
+mod corpus;
+mod isolation;
+mod model;
+mod protocols;
+mod stage;
+mod tools;
