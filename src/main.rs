@@ -42,6 +42,9 @@ enum Command {
     Generate(weft_client::Generate),
     /// Measures the throughput and latency of Weft or any OpenAI-compatible server.
     Bench(weft_client::Bench),
+    /// Checks this machine's libraries and devices, and each tuned kernel against its reference.
+    #[cfg(feature = "worker")]
+    Doctor(weft_compute::Doctor),
 }
 
 fn main() -> ExitCode {
@@ -77,6 +80,8 @@ fn run(Arguments { command, log }: Arguments) -> Result<()> {
             Command::Chat(chat) => chat.run().await,
             Command::Generate(generate) => generate.run().await,
             Command::Bench(bench) => bench.run().await,
+            #[cfg(feature = "worker")]
+            Command::Doctor(doctor) => doctor.run(),
         }
     });
     runtime.shutdown_background();

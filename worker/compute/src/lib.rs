@@ -6,13 +6,16 @@
 #![allow(unsafe_code)]
 
 mod backend;
+mod doctor;
 mod dtype;
-mod memory;
+pub mod gpu;
+pub mod memory;
 pub mod model;
 pub mod ops;
 pub mod parallel;
 
 pub use self::{
     backend::{Backend, DeviceOptions},
+    doctor::Doctor,
     dtype::Dtype,
 };

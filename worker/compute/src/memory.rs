@@ -5,12 +5,24 @@ use indicatif::HumanBytes;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use weft_core::blocks::BLOCK_TOKENS;
 
-use crate::{Dtype, model::ModelConfig, parallel::Shard};
+use crate::{
+    Dtype,
+    model::ModelConfig,
+    ops::cuda::{BUCKETS, FLASH_KEYS},
+    parallel::Shard,
+};
 
 /// A CPU shares its memory with other programs, so the cache stays modest unless it is asked to grow.
 const DEFAULT_HOST_CACHE: u64 = 4 << 30;
 /// A model that leaves room for fewer tokens than this does not fit.
 const FEWEST_TOKENS: usize = 1024;
+
+/// Enough rows for a GPU's matrix products to be at full speed.
+pub const GPU_PREFILL_CHUNK: usize = 8192;
+/// The rows of logits in a step that scores prompts beside a full batch of decodes.
+const MOST_OUTPUTS: usize = 512;
+/// For the workspaces of cuBLAS and NCCL, and for kernels, which the driver loads on first use.
+const GPU_LIBRARIES: u64 = 1 << 30;
 
 /// The memory that a worker may use.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +41,17 @@ pub fn available_on_host() -> Result<u64> {
     let limit =
         system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     Ok(system.available_memory().min(limit))
+}
+
+/// What a step needs on a GPU besides weights and cache, and a quarter more for the allocator's gaps.
+pub fn gpu_workspace(config: &ModelConfig, dtype: Dtype) -> u64 {
+    let heads = config.heads;
+    let per_token =
+        4 * config.hidden_size + heads.qkv_width() + 2 * heads.query_width() + 3 * config.intermediate_size;
+    let activations = GPU_PREFILL_CHUNK * per_token + 2 * FLASH_KEYS * heads.key_width();
+    let logits = (MOST_OUTPUTS + BUCKETS.iter().sum::<usize>()) * config.vocab_size;
+    let sampler = MOST_OUTPUTS * config.vocab_size * 8;
+    ((activations + logits) * dtype.bytes() + sampler) as u64 * 5 / 4 + GPU_LIBRARIES
 }
 
 pub struct Sizing<'a> {

@@ -42,6 +42,11 @@ impl Shape {
             seed: 1,
         }
     }
+
+    /// Decodes, with the round widths and the long rows that send kernels down their fast paths.
+    pub fn round(heads: Heads) -> Self {
+        Self { heads, inputs: 32, outputs: 4352, sequences: vec![(70, 1), (0, 1)], seed: 2 }
+    }
 }
 
 impl Check {
@@ -52,12 +57,26 @@ impl Check {
 
 /// Fails, naming the kernel, unless all agree with their reference.
 pub fn require(ops: &impl Ops, dtype: Dtype, heads: Heads) -> Result<()> {
-    match compare(ops, dtype, &Shape::small(heads))?.into_iter().find(|check| !check.passed()) {
+    match survey(ops, dtype, heads)?.into_iter().find(|check| !check.passed()) {
         Some(Check { kernel, error, tolerance }) => bail!(
             "the tuned kernel for {kernel} disagrees with its reference (by {error:.1e}, where {tolerance:.0e} is \
              allowed); --kernels reference serves without it"
         ),
         None => Ok(()),
+    }
+}
+
+/// Each kernel's worst result on the shapes that are checked at start-up.
+pub fn survey(ops: &impl Ops, dtype: Dtype, heads: Heads) -> Result<Vec<Check>> {
+    let mut checks = compare(ops, dtype, &Shape::small(heads))?;
+    compare(ops, dtype, &Shape::round(heads))?.into_iter().for_each(|check| keep_worst(&mut checks, check));
+    Ok(checks)
+}
+
+fn keep_worst(checks: &mut Vec<Check>, new: Check) {
+    match checks.iter_mut().find(|check| check.kernel == new.kernel) {
+        Some(check) => check.error = check.error.max(new.error),
+        None => checks.push(new),
     }
 }
 
@@ -70,15 +89,12 @@ pub fn compare(ops: &impl Ops, dtype: Dtype, shape: &Shape) -> Result<Vec<Check>
     let (tuned, tuned_samples) = Trial::new(ops, dtype, shape).run()?;
     let (expected, expected_samples) =
         Trial::new(&Reference { device: Device::Cpu, dtype: Dtype::F32 }, dtype, shape).run()?;
-    let mut checks = Vec::<Check>::new();
+    let mut checks = Vec::new();
     for ((kernel, tuned), (_, expected)) in tuned.into_iter().zip(expected) {
         let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
         let error = largest(&tuned - &expected) / largest(expected).max(1e-6);
         let error = if error.is_nan() { f64::INFINITY } else { error };
-        match checks.iter_mut().find(|check| check.kernel == kernel) {
-            Some(check) => check.error = check.error.max(error),
-            None => checks.push(Check { kernel, error, tolerance }),
-        }
+        keep_worst(&mut checks, Check { kernel, error, tolerance });
     }
     let differing = tuned_samples.iter().zip(&expected_samples).filter(|(a, b)| !agree(a, b)).count();
     checks.push(Check { kernel: "sampling", error: differing as f64, tolerance: 0.0 });

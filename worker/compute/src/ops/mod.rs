@@ -1,11 +1,12 @@
 //! The operations that models are written in.
 //!
 //! [`reference`] says what each means, in plain libtorch calls that run on any device. [`cpu`] is the tuned
-//! form for x86-64. [`checks`] compares a tuned form with the reference.
+//! form for x86-64, and [`cuda`] for NVIDIA GPUs. [`checks`] compares a tuned form with the reference.
 
 pub mod checks;
 #[cfg(target_arch = "x86_64")]
 pub mod cpu;
+pub mod cuda;
 mod noise;
 pub mod reference;
 mod zipf;
@@ -51,6 +52,11 @@ pub trait Ops {
     fn rows(&self, values: &Tensor) -> Self::Rows;
     /// Lends rows out as a contiguous tensor on the same memory.
     fn with_tensor<T>(&self, rows: &mut Self::Rows, borrower: impl FnOnce(&Tensor) -> T) -> T;
+
+    /// Shows the device, once, the `forward` that every later step will run.
+    fn prepare(&self, _forward: &mut Forward<Self>) -> Result<()> {
+        Ok(())
+    }
 
     /// Brings a plan to the device and runs `forward` on it.
     fn step(

@@ -1,11 +1,15 @@
 //! The executor: rank 0 on the engine's thread, and a thread for each other rank.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
     thread::{self, JoinHandle},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
 
 use super::{Collective, Rank, Shard};
@@ -22,12 +26,30 @@ pub struct Blueprint {
 }
 
 /// Makes a rank's operations and its link to the others, on the thread that will use them.
-pub type Seat<O> = Box<dyn FnOnce() -> Result<(O, Option<Box<dyn Collective>>)> + Send>;
+pub type Seat<O> = Box<dyn FnOnce() -> Result<(O, Box<dyn Collective>)> + Send>;
 
 pub struct Group<O: Ops> {
     leader: LoadedRank<O>,
     followers: Vec<Follower>,
     logits: Option<O::Rows>,
+    abort: Arc<Abort>,
+}
+
+/// Ends a group from any thread: ranks that wait for each other give up, and no more samples come out.
+pub struct Abort {
+    raised: AtomicBool,
+    free_ranks: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Abort {
+    pub fn new(free_ranks: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { raised: false.into(), free_ranks: Box::new(free_ranks) })
+    }
+
+    pub fn raise(&self) {
+        self.raised.store(true, SeqCst);
+        (self.free_ranks)();
+    }
 }
 
 struct LoadedRank<O: Ops> {
@@ -43,11 +65,7 @@ struct Follower {
 
 impl<O: Ops + 'static> Group<O> {
     /// Loads all ranks at once. If one fails after it has begun to run, `abort` frees the others.
-    pub fn load(
-        blueprint: Blueprint,
-        seats: Vec<Seat<O>>,
-        abort: Arc<dyn Fn() + Send + Sync>,
-    ) -> Result<Self> {
+    pub fn load(blueprint: Blueprint, seats: Vec<Seat<O>>, abort: Arc<Abort>) -> Result<Self> {
         let blueprint = Arc::new(blueprint);
         let mut seats = Shard::all(seats.len()).zip(seats);
         let (leader_shard, leader_seat) = seats.next().context("a group needs a rank")?;
@@ -60,7 +78,9 @@ impl<O: Ops + 'static> Group<O> {
                 let mut rank = LoadedRank::load(blueprint, shard, seat)?;
                 let _abort = abort;
                 report_loaded.send(())?;
-                inbox.iter().try_for_each(|plan| rank.forward(&plan).map(drop))
+                let served = inbox.iter().try_for_each(|plan| rank.forward(&plan).map(drop));
+                // Rank 0 may only learn that this one has stopped.
+                served.inspect_err(|error| tracing::error!("rank {} failed: {error:#}", shard.rank))
             })?;
             loading.push((Follower { plans, thread }, loaded));
         }
@@ -69,16 +89,17 @@ impl<O: Ops + 'static> Group<O> {
             Ok(()) => Ok(follower),
             Err(_) => Err(follower.cause_of_death()),
         };
-        Ok(Self { leader, followers: loading.into_iter().map(wait).collect::<Result<_>>()?, logits: None })
+        let followers = loading.into_iter().map(wait).collect::<Result<_>>()?;
+        Ok(Self { leader, followers, logits: None, abort })
     }
 }
 
 /// However a follower's thread ends, no other rank is left waiting for it.
-struct AbortOnDrop(Arc<dyn Fn() + Send + Sync>);
+struct AbortOnDrop(Arc<Abort>);
 
 impl Drop for AbortOnDrop {
     fn drop(&mut self) {
-        self.0();
+        self.0.raise();
     }
 }
 
@@ -96,9 +117,10 @@ impl<O: Ops> LoadedRank<O> {
     /// Takes the blueprint by value, so that the checkpoint is closed once the last rank has loaded.
     fn load(blueprint: Arc<Blueprint>, shard: Shard, seat: Seat<O>) -> Result<Self> {
         let (ops, collective) = seat()?;
-        let rank = Rank { ops, shard, collective };
+        let rank = Rank { ops, shard, collective: (shard.ranks > 1).then_some(collective) };
         let model = Llama::load(&rank, &blueprint.checkpoint, &blueprint.config)?;
-        let caches = model.caches(&rank, blueprint.cache_blocks);
+        let mut caches = model.caches(&rank, blueprint.cache_blocks);
+        rank.ops.prepare(&mut |batch| model.forward(&rank, batch, &mut caches))?;
         Ok(Self { rank, model, caches })
     }
 
@@ -127,6 +149,16 @@ impl<O: Ops + 'static> Executor for Group<O> {
     }
 
     fn sample(&mut self, rows: &[SampleRow]) -> Result<Samples> {
-        self.leader.rank.ops.sample(self.logits.as_ref().context("the step had no outputs")?, rows)
+        let logits = self.logits.as_ref().context("the step had no outputs")?;
+        let abort = self.abort.clone();
+        Ok(match self.leader.rank.ops.sample(logits, rows)? {
+            Samples::Pending(wait) => Samples::Pending(Box::new(move || {
+                let samples = wait()?;
+                // An aborted collective lets the stream run on, with sums that lack a rank.
+                ensure!(!abort.raised.load(SeqCst), "a rank stopped during the step");
+                Ok(samples)
+            })),
+            ready => ready,
+        })
     }
 }

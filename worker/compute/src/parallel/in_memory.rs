@@ -1,5 +1,5 @@
-//! The collective for ranks that are threads on a CPU. Each sums the parts in rank order, so all get the
-//! same bits on every run.
+//! The collective for ranks on a CPU, or on one shared GPU. Each sums the parts in rank order, so all get
+//! the same bits on every run.
 
 use std::{
     sync::{
@@ -67,6 +67,10 @@ impl InMemory {
 }
 
 impl Collective for InMemory {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
     fn sum(&self, tensor: &Tensor) -> Result<()> {
         self.send(tensor, 0..self.outboxes.len())?;
         let sum = self.receive_all()?.into_iter().reduce(|sum, part| sum + part).expect("there is a rank");

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tch::Tensor;
 
 pub use self::{
-    group::{Blueprint, Group, Seat},
+    group::{Abort, Blueprint, Group, Seat},
     in_memory::InMemory,
     shard::{HeadShare, Shard},
 };
@@ -16,6 +16,8 @@ use crate::ops::Ops;
 
 /// One rank's link to the others. Every rank makes the same calls in the same order.
 pub trait Collective {
+    fn rank(&self) -> usize;
+
     /// Replaces a contiguous tensor by the sum of all ranks' tensors.
     fn sum(&self, tensor: &Tensor) -> Result<()>;
 

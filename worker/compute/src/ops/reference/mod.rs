@@ -36,6 +36,13 @@ pub struct ReferenceBatch {
     chunks: Vec<(Range<usize>, Tensor)>,
 }
 
+impl TensorCache {
+    pub fn new(heads: Heads, blocks: usize, allocate: impl Fn(&[i64]) -> Tensor) -> Self {
+        let shape = [blocks * BLOCK_TOKENS, heads.key, heads.size].map(|size| size as i64);
+        Self { heads, keys: allocate(&shape), values: allocate(&shape) }
+    }
+}
+
 impl Reference {
     fn indices(&self, values: impl Iterator<Item = usize>) -> Tensor {
         Tensor::from_slice(&values.map(|value| value as i64).collect::<Vec<_>>()).to(self.device)
@@ -61,18 +68,6 @@ pub fn causal_attention(queries: &Tensor, keys: &Tensor, values: &Tensor) -> Ten
     let attended =
         Tensor::scaled_dot_product_attention(&query, &key, &value, Some(&visible), 0.0, false, None, true);
     attended.squeeze_dim(0).transpose(0, 1)
-}
-
-/// The embedding rows of `ids`, with zeros for those outside `tokens`.
-pub fn embed(table: &Tensor, tokens: Range<usize>, ids: &Tensor) -> Tensor {
-    let local = ids - tokens.start as i64;
-    let held = local.clamp(0, tokens.len() as i64 - 1);
-    table.index_select(0, &held).masked_fill(&held.ne_tensor(&local).unsqueeze(1), 0.0)
-}
-
-pub fn rotation(frequencies: &Tensor, positions: &Tensor) -> Tensor {
-    let angles = positions.to_kind(Kind::Float).outer(frequencies);
-    Tensor::cat(&[angles.cos(), angles.sin()], 1)
 }
 
 pub fn copy_blocks(caches: &[TensorCache], from: &Tensor, to: &Tensor) {
@@ -106,9 +101,7 @@ impl Ops for Reference {
     }
 
     fn cache(&self, heads: Heads, blocks: usize) -> TensorCache {
-        let shape = [blocks * BLOCK_TOKENS, heads.key, heads.size].map(|size| size as i64);
-        let part = || Tensor::empty(shape, (self.dtype.kind(), self.device));
-        TensorCache { heads, keys: part(), values: part() }
+        TensorCache::new(heads, blocks, |shape| Tensor::empty(shape, (self.dtype.kind(), self.device)))
     }
 
     fn rows(&self, values: &Tensor) -> Tensor {
@@ -141,11 +134,14 @@ impl Ops for Reference {
     }
 
     fn embed(&self, table: &Tensor, tokens: Range<usize>, batch: &ReferenceBatch) -> Tensor {
-        embed(table, tokens, &batch.tokens)
+        let local = &batch.tokens - tokens.start as i64;
+        let held = local.clamp(0, tokens.len() as i64 - 1);
+        table.index_select(0, &held).masked_fill(&held.ne_tensor(&local).unsqueeze(1), 0.0)
     }
 
     fn rotation(&self, frequencies: &Tensor, batch: &ReferenceBatch) -> Tensor {
-        rotation(frequencies, &batch.positions)
+        let angles = batch.positions.to_kind(Kind::Float).outer(frequencies);
+        Tensor::cat(&[angles.cos(), angles.sin()], 1)
     }
 
     fn outputs(&self, rows: Tensor, batch: &ReferenceBatch) -> Option<Tensor> {

@@ -1,0 +1,111 @@
+//! Loading a model onto GPUs: worker i takes the `--tp` cards from i x `--tp` on.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use weft_engine::LoadedModel;
+
+use super::{DeviceChoice, DeviceOptions, Order, options::Kernels, start};
+use crate::{
+    gpu::{Card, Gpu, Libraries, Nccl, Stream},
+    memory::{self, GPU_PREFILL_CHUNK, Room},
+    ops::{Ops, checks, cuda::Cuda, reference::Reference},
+    parallel::{Abort, Collective, HeadShare, InMemory, Seat, Shard},
+};
+
+pub struct Gpus {
+    libraries: &'static Libraries,
+    cards: Vec<Card>,
+    options: DeviceOptions,
+    workers: usize,
+}
+
+/// Completes a rank's link to the others once its thread has a stream.
+type Link = Box<dyn FnOnce(Stream) -> Box<dyn Collective> + Send>;
+
+impl Gpus {
+    pub fn new(cards: Vec<Card>, options: DeviceOptions, workers: usize) -> Result<Self> {
+        let libraries = Libraries::load()?;
+        let reason = match options.device {
+            DeviceChoice::Auto => format!("the NVIDIA driver shows {}", cards.len()),
+            _ => "--device cuda asks for it".to_owned(),
+        };
+        let kernels = if options.kernels == Kernels::Tuned { "tuned CUDA" } else { "reference" };
+        tracing::info!("running on GPUs, because {reason}, with the {kernels} kernels");
+        Ok(Self { libraries, cards, options, workers })
+    }
+
+    pub fn load(&self, worker: usize, order: Order) -> Result<LoadedModel> {
+        let (dtype, heads, cards) = (order.dtype, order.config.heads, self.cards_of(worker, order.ranks)?);
+        if self.options.kernels == Kernels::Reference {
+            return self.load_with(order, cards, move |_, _, stream| {
+                Ok(Reference { device: stream.location, dtype })
+            });
+        }
+        // NCCL warns that capturing the collectives of several GPUs in one process can deadlock.
+        let largest_graph = if self.options.no_graphs || order.ranks > 1 { 0 } else { usize::MAX };
+        self.load_with(order, cards, move |shard, card, stream| {
+            let heads = HeadShare::new(heads, shard).heads;
+            let ops = Cuda::new(Gpu::new(card, stream, dtype)?, dtype, heads, largest_graph);
+            checks::require(&ops, dtype, heads)?;
+            Ok(ops)
+        })
+    }
+
+    /// A card for each of a worker's ranks.
+    fn cards_of(&self, worker: usize, ranks: usize) -> Result<Vec<Card>> {
+        if self.options.share_gpu {
+            return Ok(vec![self.cards[0].clone(); ranks]);
+        }
+        let (workers, found) = (self.workers, self.cards.len());
+        ensure!(
+            workers * ranks <= found,
+            "--workers {workers} with --tp {ranks} needs {} GPUs, and the driver shows {found}; \
+             --share-gpu puts all on one",
+            workers * ranks
+        );
+        Ok(self.cards[worker * ranks..][..ranks].to_vec())
+    }
+
+    fn load_with<O: Ops + 'static>(
+        &self,
+        order: Order,
+        cards: Vec<Card>,
+        make: impl Fn(Shard, &Card, Stream) -> Result<O> + Copy + Send + 'static,
+    ) -> Result<LoadedModel> {
+        let blueprint = order.blueprint(self.room(&order, &cards)?)?;
+        let (links, abort) = self.connect(&cards)?;
+        let seats = Shard::all(order.ranks).zip(cards).zip(links).map(|((shard, card), link)| -> Seat<O> {
+            tracing::info!("rank {} runs on {card}", shard.rank);
+            Box::new(move || {
+                let stream = card.enter()?;
+                Ok((make(shard, &card, stream)?, link(stream)))
+            })
+        });
+        start(blueprint, seats.collect(), abort, GPU_PREFILL_CHUNK)
+    }
+
+    /// All ranks have the same number of blocks, so the fullest card decides.
+    fn room(&self, order: &Order, cards: &[Card]) -> Result<Room> {
+        let free =
+            cards.iter().try_fold(u64::MAX, |least, card| card.free_memory().map(|free| least.min(free)))?;
+        let tenants = if self.options.share_gpu { self.workers * order.ranks } else { 1 };
+        Ok(Room::EachGpu(
+            (free / tenants as u64).saturating_sub(memory::gpu_workspace(&order.config, order.dtype)),
+        ))
+    }
+
+    /// NCCL refuses two ranks on one card, and a lone rank has no use for it.
+    fn connect(&self, cards: &[Card]) -> Result<(Vec<Link>, Arc<Abort>)> {
+        if self.options.share_gpu || cards.len() == 1 {
+            let (links, abort) = InMemory::connect(cards.len());
+            let links = links.into_iter().map(|link| -> Link { Box::new(move |_| Box::new(link)) });
+            return Ok((links.collect(), Abort::new(abort)));
+        }
+        let (communicators, abort) = self.libraries.connect(cards)?;
+        let links = communicators
+            .into_iter()
+            .map(|communicator| -> Link { Box::new(move |stream| Box::new(Nccl { communicator, stream })) });
+        Ok((links.collect(), Abort::new(abort)))
+    }
+}

@@ -1,0 +1,118 @@
+//! Each kernel against its reference, and proof that the comparison notices mistakes.
+
+use proptest::prelude::*;
+use weft_compute::{
+    Dtype,
+    ops::{
+        Heads,
+        checks::{self, Shape},
+        cuda::{Cuda, kernels},
+    },
+};
+
+use crate::{host::Host, process::KernelProcess};
+
+fn assert_agreement(dtype: Dtype, shape: &Shape) -> crate::host::Tally {
+    let host = Host::new(dtype);
+    let tally = host.tally.clone();
+    for check in checks::compare(&Cuda::new(host, dtype, shape.heads, 0), dtype, shape).unwrap() {
+        assert!(check.passed(), "{} is off by {} in {dtype} on {shape:?}", check.kernel, check.error);
+    }
+    tally
+}
+
+#[test]
+fn the_start_up_check_passes_in_every_dtype() {
+    for (dtype, size) in [(Dtype::Bf16, 128), (Dtype::F16, 64), (Dtype::F32, 16)] {
+        let heads = Heads { query: 8, key: 2, size };
+        checks::require(&Cuda::new(Host::new(dtype), dtype, heads, 0), dtype, heads).unwrap();
+    }
+}
+
+#[test]
+fn prompts_go_to_flash_attention_only_where_it_takes_them() {
+    for (dtype, size, flash) in [
+        (Dtype::Bf16, 256, true),
+        (Dtype::Bf16, 512, false),
+        (Dtype::F16, 6, false),
+        (Dtype::F32, 256, false),
+    ] {
+        let heads = Heads { query: 2, key: 1, size };
+        let shape = Shape { sequences: vec![(3, 1), (5, 4), (17, 1)], outputs: 40, ..Shape::small(heads) };
+        assert_eq!(assert_agreement(dtype, &shape).of("flash attention") > 0, flash, "{dtype} {size}");
+    }
+}
+
+#[test]
+fn long_contexts_are_split_and_large_batches_are_not() {
+    let heads = Heads { query: 3, key: 1, size: 8 };
+    let merges = |sequences| {
+        let shape = Shape { sequences, outputs: 40, ..Shape::small(heads) };
+        assert_agreement(Dtype::Bf16, &shape).of("merge_splits")
+    };
+    assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 2);
+    assert_eq!(merges(vec![(0, 1); 270]), 0);
+}
+
+fn odd_shapes() -> impl Strategy<Value = Shape> {
+    let size =
+        prop_oneof![(1..40usize).prop_map(|pairs| 2 * pairs), (1..13usize).prop_map(|packs| 8 * packs)];
+    let heads =
+        (1..4usize, 1..7usize, size).prop_map(|(key, group, size)| Heads { query: key * group, key, size });
+    let sequences = prop::collection::vec((0..80usize, prop_oneof![Just(1), 1..20usize]), 1..4);
+    (heads, 1..2500usize, 8..300usize, sequences, any::<u64>()).prop_map(
+        |(heads, inputs, outputs, sequences, seed)| Shape { heads, inputs, outputs, sequences, seed },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 18,
+        max_shrink_iters: 20,
+        failure_persistence: None,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn kernels_agree_with_the_reference_on_odd_shapes(
+        dtype in prop::sample::select(&Dtype::ALL[..]),
+        shape in odd_shapes(),
+    ) {
+        assert_agreement(dtype, &shape);
+    }
+}
+
+/// What the start-up check says of kernels in which `right` has become `wrong`.
+fn verdict_on(right: &str, wrong: &str) -> String {
+    let (dtype, heads) = (Dtype::Bf16, Heads { query: 4, key: 2, size: 16 });
+    let source = kernels::source(dtype);
+    assert_eq!(source.matches(right).count(), 1);
+    let host = Host::on(KernelProcess::start(&source.replace(right, wrong), "-O0"));
+    format!("{:#}", checks::require(&Cuda::new(host, dtype, heads, 0), dtype, heads).unwrap_err())
+}
+
+#[test]
+fn a_planted_wrong_index_is_refused_by_name() {
+    let verdict = verdict_on("key_head = blockIdx.y / tiles,", "key_head = blockIdx.y / tiles / 2,");
+    assert!(
+        verdict.contains("kernel for attention disagrees") && verdict.contains("--kernels reference"),
+        "{verdict}"
+    );
+}
+
+#[test]
+fn a_planted_overrun_is_caught_by_the_sanitizer() {
+    let verdict = verdict_on("at < width; at += gridDim.y", "at <= width; at += gridDim.y");
+    assert!(
+        verdict.contains("gated_activation failed") && verdict.contains("heap-buffer-overflow"),
+        "{verdict}"
+    );
+}
+
+#[test]
+fn a_planted_missing_barrier_is_refused_by_name() {
+    let verdict =
+        verdict_on("peaks[q][team] = peak[q];\n  }\n  __syncthreads();", "peaks[q][team] = peak[q];\n  }");
+    assert!(verdict.contains("kernel for attention disagrees"), "{verdict}");
+}

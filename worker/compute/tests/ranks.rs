@@ -1,0 +1,125 @@
+//! Groups that must not start, and groups that must not hang.
+
+use std::{
+    cell::Cell,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use tch::{Device, Tensor};
+use weft_compute::{
+    Dtype,
+    memory::{self, Room, Sizing},
+    model::{Checkpoint, ModelConfig},
+    ops::{Heads, reference::Reference},
+    parallel::{Abort, Blueprint, Collective, Group, InMemory, Seat},
+};
+use weft_engine::executor::{Executor, StepPlan};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+
+fn config(hidden_size: usize, intermediate_size: usize, layers: usize, heads: Heads) -> ModelConfig {
+    ModelConfig {
+        vocab_size: 16 * hidden_size,
+        hidden_size,
+        intermediate_size,
+        layers,
+        heads,
+        max_positions: 8192,
+        norm_epsilon: 1e-5,
+        rotary_frequencies: vec![0.1; heads.size / 2],
+        tied_embeddings: false,
+        dtype: Dtype::Bf16,
+    }
+}
+
+/// A link that does something else instead of its third sum, in the middle of the first step.
+struct Faulty {
+    link: InMemory,
+    sums: Cell<usize>,
+    fault: Box<dyn Fn() -> Result<()>>,
+}
+
+impl Collective for Faulty {
+    fn rank(&self) -> usize {
+        self.link.rank()
+    }
+
+    fn sum(&self, tensor: &Tensor) -> Result<()> {
+        if self.sums.replace(self.sums.get() + 1) == 2 { (self.fault)() } else { self.link.sum(tensor) }
+    }
+
+    fn gather(&self, matrix: &Tensor, widths: &[usize]) -> Result<Option<Vec<Tensor>>> {
+        self.link.gather(matrix, widths)
+    }
+}
+
+/// Runs one step on three ranks, of which rank 1 is faulty, and reports how it ends.
+fn step_with(fault: impl Fn() -> Result<()> + Send + 'static) -> (mpsc::Receiver<Result<()>>, Arc<Abort>) {
+    let (links, abort) = InMemory::connect(3);
+    let (abort, mut fault) = (Abort::new(abort), Some(fault));
+    let seats = links.into_iter().map(|link| -> Seat<Reference> {
+        let fault = fault.take_if(|_| link.rank() == 1);
+        Box::new(move || {
+            let link: Box<dyn Collective> = match fault {
+                Some(fault) => Box::new(Faulty { link, sums: Cell::new(0), fault: Box::new(fault) }),
+                None => Box::new(link),
+            };
+            Ok((Reference { device: Device::Cpu, dtype: Dtype::F32 }, link))
+        })
+    });
+    let (seats, (report, outcome), shared) = (seats.collect(), mpsc::channel(), abort.clone());
+    thread::spawn(move || {
+        let config = config(8, 12, 2, Heads { query: 3, key: 3, size: 4 });
+        let blueprint = Blueprint { checkpoint: Checkpoint::Random, config, cache_blocks: 1 };
+        let mut plan = StepPlan::default();
+        plan.push(&[1, 2, 3], 0, &[0], 1);
+        report.send(Group::load(blueprint, seats, shared).and_then(|mut group| group.forward(&plan)))
+    });
+    (outcome, abort)
+}
+
+#[test]
+fn a_rank_that_panics_or_fails_ends_the_step() {
+    for fault in [|| panic!("planted"), || Err(anyhow::anyhow!("planted"))] {
+        let error = step_with(fault).0.recv_timeout(DEADLINE).expect("the step hangs").unwrap_err();
+        assert!(error.to_string().contains("rank"), "{error}");
+    }
+}
+
+#[test]
+fn a_step_whose_rank_stalls_ends_when_the_watchdog_aborts_it() {
+    let ((report_stall, stalled), (_release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let (outcome, abort) = step_with(move || {
+        report_stall.send(())?;
+        Ok(released.recv()?)
+    });
+    stalled.recv_timeout(DEADLINE).unwrap();
+    assert!(outcome.try_recv().is_err());
+    abort.raise();
+    let error = outcome.recv_timeout(DEADLINE).expect("the step hangs").unwrap_err();
+    assert!(error.to_string().contains("rank"), "{error}");
+}
+
+#[test]
+fn a_model_that_is_too_large_names_the_sizes_and_the_tp_that_would_fit() {
+    let config = config(8192, 28_672, 80, Heads { query: 64, key: 8, size: 128 });
+    let blocks = |gibibytes: u64, ranks| {
+        let room =
+            Room::EachGpu((gibibytes << 30).saturating_sub(memory::gpu_workspace(&config, Dtype::Bf16)));
+        Sizing { config: &config, dtype: Dtype::Bf16, room }
+            .cache_blocks(ranks, None)
+            .map_err(|e| e.to_string())
+    };
+    let refusal = blocks(79, 1).unwrap_err();
+    assert!(
+        refusal.contains("weights take 131.50 GiB") && refusal.ends_with("--tp 2 would fit"),
+        "{refusal}"
+    );
+    assert!(blocks(40, 2).unwrap_err().ends_with("--tp 4 would fit"));
+    assert!(blocks(6, 1).unwrap_err().contains("at any --tp"));
+    // At --tp 2 a block takes 2.5 MiB, and the cache takes all that is left.
+    assert_eq!(blocks(84, 2).unwrap() - blocks(79, 2).unwrap(), 2048);
+}
