@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 WEFT := target/release/weft
 
-.PHONY: build run test lint
+.PHONY: build run test lint gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -15,3 +15,6 @@ test:
 	cargo test --release --locked --workspace
 	cargo build --release --locked --workspace
 	.venv/bin/python -m pytest
+
+gpu-bundle: build
+	@scripts/gpu-bundle.sh target/gpu-bundle

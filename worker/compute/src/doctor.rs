@@ -75,9 +75,8 @@ impl Report {
         self.add("device", memory.map(|memory| format!("the CPU, because {reason}; {memory} free")));
         #[cfg(target_arch = "x86_64")]
         if let Some(&instructions) = crate::ops::cpu::InstructionSet::available().first() {
-            self.kernels(&format!("{instructions:?}"), |dtype| {
-                Ok(crate::ops::cpu::Cpu::new(instructions, dtype, 2))
-            });
+            tch::set_num_threads(1);
+            self.kernels("CPU", |dtype| Ok(crate::ops::cpu::Cpu::new(instructions, dtype, 2)));
         }
     }
 
