@@ -114,13 +114,12 @@ impl Report {
 
 /// Sums and gathers over all cards, with a thread for each, as a worker does.
 fn exercise_group(libraries: &Libraries, cards: &[Card]) -> Result<String> {
-    let (communicators, abort) = libraries.connect(cards)?;
+    let (members, abort) = libraries.connect(cards)?;
     let (report, outcomes) = mpsc::channel();
-    for ((shard, card), communicator) in Shard::all(cards.len()).zip(cards.to_vec()).zip(communicators) {
+    for ((shard, card), member) in Shard::all(cards.len()).zip(cards.to_vec()).zip(members) {
         let report = report.clone();
         std::thread::spawn(move || {
-            let exercise =
-                |stream: gpu::Stream| exercise(&Nccl { communicator, stream }, shard, stream.location);
+            let exercise = |stream: gpu::Stream| exercise(&Nccl { member, stream }, shard, stream.location);
             let _ = report.send(card.enter().and_then(exercise));
         });
     }

@@ -16,7 +16,7 @@ use weft_compute::{
     ops::{Heads, reference::Reference},
     parallel::{Abort, Blueprint, Collective, Group, InMemory, Seat},
 };
-use weft_engine::executor::{Executor, StepPlan};
+use weft_engine::executor::{Executor, SampleRow, StepPlan};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -56,6 +56,16 @@ impl Collective for Faulty {
     }
 }
 
+fn first_step(seats: Vec<Seat<Reference>>, abort: Arc<Abort>) -> Result<Group<Reference>> {
+    let config = config(8, 12, 2, Heads { query: 3, key: 3, size: 4 });
+    let mut group =
+        Group::load(Blueprint { checkpoint: Checkpoint::Random, config, cache_blocks: 1 }, seats, abort)?;
+    let mut plan = StepPlan::default();
+    plan.push(&[1, 2, 3], 0, &[0], 1);
+    group.forward(&plan)?;
+    Ok(group)
+}
+
 /// Runs one step on three ranks, of which rank 1 is faulty, and reports how it ends.
 fn step_with(fault: impl Fn() -> Result<()> + Send + 'static) -> (mpsc::Receiver<Result<()>>, Arc<Abort>) {
     let (links, abort) = InMemory::connect(3);
@@ -71,13 +81,7 @@ fn step_with(fault: impl Fn() -> Result<()> + Send + 'static) -> (mpsc::Receiver
         })
     });
     let (seats, (report, outcome), shared) = (seats.collect(), mpsc::channel(), abort.clone());
-    thread::spawn(move || {
-        let config = config(8, 12, 2, Heads { query: 3, key: 3, size: 4 });
-        let blueprint = Blueprint { checkpoint: Checkpoint::Random, config, cache_blocks: 1 };
-        let mut plan = StepPlan::default();
-        plan.push(&[1, 2, 3], 0, &[0], 1);
-        report.send(Group::load(blueprint, seats, shared).and_then(|mut group| group.forward(&plan)))
-    });
+    thread::spawn(move || report.send(first_step(seats, shared).map(drop)));
     (outcome, abort)
 }
 
@@ -101,6 +105,30 @@ fn a_step_whose_rank_stalls_ends_when_the_watchdog_aborts_it() {
     abort.raise();
     let error = outcome.recv_timeout(DEADLINE).expect("the step hangs").unwrap_err();
     assert!(error.to_string().contains("rank"), "{error}");
+}
+
+#[test]
+fn a_step_that_finishes_after_an_abort_gives_no_tokens() {
+    let ops = Reference { device: Device::Cpu, dtype: Dtype::F32 };
+    let (link, abort) = (InMemory::connect(1).0.remove(0), Abort::new(|| {}));
+    let seat: Seat<Reference> = Box::new(move || Ok((ops, Box::new(link))));
+    let mut group = first_step(vec![seat], abort.clone()).unwrap();
+    assert!(group.sample(&[SampleRow::UNUSED]).is_ok());
+    abort.raise();
+    assert!(group.sample(&[SampleRow::UNUSED]).is_err());
+}
+
+#[test]
+fn ranks_that_meet_wait_for_the_last() {
+    let (mut links, _) = InMemory::connect(3);
+    let (last, (report, left)) = (links.remove(0), mpsc::channel());
+    for link in links {
+        let report = report.clone();
+        thread::spawn(move || report.send((link.meet(), link)));
+    }
+    assert!(left.recv_timeout(Duration::from_millis(200)).is_err());
+    last.meet().unwrap();
+    assert!([(); 2].map(|()| left.recv_timeout(DEADLINE).unwrap()).iter().all(|(met, _)| met.is_ok()));
 }
 
 #[test]

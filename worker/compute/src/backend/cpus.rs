@@ -42,7 +42,7 @@ impl Cpus {
             Kernels::Reference => "the reference kernels".to_owned(),
         };
         #[cfg(target_arch = "x86_64")]
-        let kernels = cpus.instructions.map_or(kernels, |set| format!("the kernels tuned for {set:?}"));
+        let kernels = cpus.instructions.map_or(kernels, |set| format!("the kernels tuned for {set}"));
         tracing::info!("running on the CPU, because {reason}, with {kernels}");
         Ok(cpus)
     }

@@ -42,8 +42,10 @@ impl Gpus {
                 Ok(Reference { device: stream.location, dtype })
             });
         }
-        // NCCL warns that capturing the collectives of several GPUs in one process can deadlock.
-        let largest_graph = if self.options.no_graphs || order.ranks > 1 { 0 } else { usize::MAX };
+        // NCCL warns that capturing the collectives of several GPUs in one process can deadlock, and
+        // libtorch's graphs on one card share state that is not made for several threads.
+        let is_eager = self.options.no_graphs || order.ranks > 1 || self.options.share_gpu;
+        let largest_graph = if is_eager { 0 } else { usize::MAX };
         self.load_with(order, cards, move |shard, card, stream| {
             let heads = HeadShare::new(heads, shard).heads;
             let ops = Cuda::new(Gpu::new(card, stream, dtype)?, dtype, heads, largest_graph);
@@ -102,10 +104,10 @@ impl Gpus {
             let links = links.into_iter().map(|link| -> Link { Box::new(move |_| Box::new(link)) });
             return Ok((links.collect(), Abort::new(abort)));
         }
-        let (communicators, abort) = self.libraries.connect(cards)?;
-        let links = communicators
+        let (members, abort) = self.libraries.connect(cards)?;
+        let links = members
             .into_iter()
-            .map(|communicator| -> Link { Box::new(move |stream| Box::new(Nccl { communicator, stream })) });
+            .map(|member| -> Link { Box::new(move |stream| Box::new(Nccl { member, stream })) });
         Ok((links.collect(), Abort::new(abort)))
     }
 }

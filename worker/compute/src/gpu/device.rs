@@ -11,7 +11,7 @@ use cudarc::driver::{result as driver, sys};
 use tch::{Kind, Tensor};
 
 use super::{
-    Card, Libraries, Stream,
+    CAPTURE, Card, Libraries, Stream,
     discover::explain,
     shim::{Handle, Owned, Shim},
 };
@@ -150,6 +150,7 @@ impl Device for Gpu {
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        let _alone = CAPTURE.lock();
         // SAFETY: the two functions belong together.
         let graph = unsafe { Owned::new(|to| (self.shim.capture_begin)(to), self.shim.graph_free) }?;
         let worked = work();

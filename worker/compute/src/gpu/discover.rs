@@ -30,17 +30,17 @@ pub enum Discovery {
 
 /// A GPU that is there but can't be used is an error, so that nobody lands on the CPU unawares.
 pub fn discover() -> Result<Discovery> {
+    let without_driver = |reason| {
+        ensure!(!Path::new("/dev/nvidiactl").exists(), "/dev/nvidiactl is there, but {reason}");
+        Ok(Discovery::None(reason))
+    };
     // SAFETY: the driver's library may be loaded at any time.
     if !unsafe { sys::is_culib_present() } {
-        ensure!(
-            !Path::new("/dev/nvidiactl").exists(),
-            "/dev/nvidiactl is there, but the driver's libcuda.so.1 cannot be loaded"
-        );
-        return Ok(Discovery::None("no NVIDIA driver is installed"));
+        return without_driver("the NVIDIA driver's libcuda.so.1 is not installed");
     }
     let count = match driver::init().and_then(|()| device::get_count()) {
         Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => {
-            return Ok(Discovery::None("only a stub of the NVIDIA driver is installed"));
+            return without_driver("the libcuda.so on the library path is only a stub");
         }
         Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
             return Ok(Discovery::None("the NVIDIA driver shows this process no GPU"));

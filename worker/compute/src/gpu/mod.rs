@@ -8,13 +8,17 @@ mod nccl;
 mod shim;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 
 pub use self::{
     device::Gpu,
     discover::{Card, Discovery, discover},
     libraries::{Libraries, libtorch_folder},
-    nccl::Nccl,
+    nccl::{Member, Nccl},
 };
+
+/// Held for a capture, and for emptying libtorch's allocator, which reaches into every card and may not overlap one.
+static CAPTURE: Mutex<()> = Mutex::new(());
 
 /// The queue of one thread's work on one card. It can't leave that thread, and libtorch never destroys it.
 #[derive(Clone, Copy)]
@@ -36,7 +40,7 @@ impl Card {
     /// Enters the card, and returns the bytes that are free there.
     pub fn free_memory(&self) -> Result<u64> {
         self.enter()?;
-        let mut free = 0;
+        let (_alone, mut free) = (CAPTURE.lock(), 0);
         // SAFETY: the shim writes one size.
         unsafe { (Libraries::load()?.shim.free_memory)(&raw mut free) }.result()?;
         Ok(free as u64)

@@ -18,16 +18,14 @@ use parking_lot::Mutex;
 use tch::{Kind, Tensor};
 
 use super::{Card, Libraries, Stream};
-use crate::parallel::Collective;
+use crate::parallel::{Collective, InMemory};
 
 /// Queueing a collective takes microseconds, so a rank that is still at it after this is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const ABORT_DEADLINE: Duration = Duration::from_secs(3);
 
-/// A rank's communicator, before its thread has a stream.
-pub struct Communicator {
+struct Communicator {
     handle: ncclComm_t,
-    rank: usize,
     in_call: Mutex<()>,
     aborted: AtomicBool,
 }
@@ -37,8 +35,14 @@ unsafe impl Send for Communicator {}
 // SAFETY: as above.
 unsafe impl Sync for Communicator {}
 
+/// A rank's place in a group, before its thread has a stream.
+pub struct Member {
+    communicator: Arc<Communicator>,
+    host: InMemory,
+}
+
 pub struct Nccl {
-    pub communicator: Arc<Communicator>,
+    pub member: Member,
     pub stream: Stream,
 }
 
@@ -52,22 +56,24 @@ impl Libraries {
         Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
     }
 
-    /// A communicator for each card, and a function that ends them all, with whatever waits in them.
-    pub fn connect(
-        &self,
-        cards: &[Card],
-    ) -> Result<(Vec<Arc<Communicator>>, impl Fn() + Send + Sync + use<>)> {
+    /// A member for each card, and a function that ends the group, with whatever waits in it.
+    pub fn connect(&self, cards: &[Card]) -> Result<(Vec<Member>, impl Fn() + Send + Sync + use<>)> {
         let devices: Vec<_> = cards.iter().map(|card| card.index as i32).collect();
         let mut handles = vec![std::ptr::null_mut(); devices.len()];
         // SAFETY: both arrays have the length that is given.
         unsafe { nccl::comm_init_all(handles.as_mut_ptr(), devices.len() as i32, devices.as_ptr()) }
             .map_err(explain)
             .with_context(|| format!("cannot connect GPUs {devices:?}"))?;
-        let communicator = |(rank, handle)| {
-            Arc::new(Communicator { handle, rank, in_call: Mutex::new(()), aborted: false.into() })
-        };
-        let all: Vec<_> = handles.into_iter().enumerate().map(communicator).collect();
-        Ok((all.clone(), move || abort(&all)))
+        let communicator =
+            |handle| Arc::new(Communicator { handle, in_call: Mutex::new(()), aborted: false.into() });
+        let all: Vec<_> = handles.into_iter().map(communicator).collect();
+        let (hosts, free_hosts) = InMemory::connect(all.len());
+        let members =
+            all.iter().cloned().zip(hosts).map(|(communicator, host)| Member { communicator, host });
+        Ok((members.collect(), move || {
+            free_hosts();
+            abort(&all);
+        }))
     }
 }
 
@@ -89,10 +95,17 @@ fn abort(all: &[Arc<Communicator>]) {
 }
 
 impl Nccl {
+    /// Queues this rank's part, and waits on the host until the others have queued theirs.
+    ///
+    /// Otherwise this rank could go on to allocate or to load a kernel, and wait there for its stream under one
+    /// of the driver's locks, which another rank needs to queue the part that the stream is waiting for.
     fn call<T>(&self, call: impl FnOnce(ncclComm_t) -> Result<T, NcclError>) -> Result<()> {
-        let _turn = self.communicator.in_call.lock();
-        ensure!(!self.communicator.aborted.load(SeqCst), "the ranks' communicator was aborted");
-        call(self.communicator.handle).map(drop).map_err(explain)
+        let Member { communicator, host } = &self.member;
+        let turn = communicator.in_call.lock();
+        ensure!(!communicator.aborted.load(SeqCst), "the ranks' communicator was aborted");
+        call(communicator.handle).map_err(explain)?;
+        drop(turn);
+        host.meet()
     }
 }
 
@@ -109,7 +122,7 @@ fn data_type(tensor: &Tensor) -> Result<ncclDataType_t> {
 
 impl Collective for Nccl {
     fn rank(&self) -> usize {
-        self.communicator.rank
+        self.member.host.rank()
     }
 
     fn sum(&self, tensor: &Tensor) -> Result<()> {

@@ -151,14 +151,14 @@ impl<O: Ops + 'static> Executor for Group<O> {
     fn sample(&mut self, rows: &[SampleRow]) -> Result<Samples> {
         let logits = self.logits.as_ref().context("the step had no outputs")?;
         let abort = self.abort.clone();
+        // An aborted collective lets a GPU's stream run on, with sums that lack a rank.
+        let vouch = move |samples| {
+            ensure!(!abort.raised.load(SeqCst), "a rank stopped during the step");
+            Ok(samples)
+        };
         Ok(match self.leader.rank.ops.sample(logits, rows)? {
-            Samples::Pending(wait) => Samples::Pending(Box::new(move || {
-                let samples = wait()?;
-                // An aborted collective lets the stream run on, with sums that lack a rank.
-                ensure!(!abort.raised.load(SeqCst), "a rank stopped during the step");
-                Ok(samples)
-            })),
-            ready => ready,
+            Samples::Ready(samples) => Samples::Ready(vouch(samples)?),
+            Samples::Pending(wait) => Samples::Pending(Box::new(move || vouch(wait()?))),
         })
     }
 }

@@ -41,11 +41,22 @@ impl InMemory {
         (links, move || aborted.store(true, Relaxed))
     }
 
-    fn send(&self, tensor: &Tensor, ranks: std::ops::Range<usize>) -> Result<()> {
-        let copy = tensor.to_device_(Device::Cpu, tensor.kind(), false, true);
-        ranks.into_iter().try_for_each(|to| {
-            self.outboxes[to].send(copy.shallow_clone()).map_err(|_| anyhow!("rank {to} has stopped"))
+    /// Returns once every rank has called it.
+    pub fn meet(&self) -> Result<()> {
+        self.send(Tensor::new, self.outboxes.len())?;
+        self.receive_all().map(drop)
+    }
+
+    /// Sends a message to each of the first ranks.
+    fn send(&self, message: impl Fn() -> Tensor, ranks: usize) -> Result<()> {
+        (0..ranks).try_for_each(|to| {
+            self.outboxes[to].send(message()).map_err(|_| anyhow!("rank {to} has stopped"))
         })
+    }
+
+    fn send_copy(&self, tensor: &Tensor, ranks: usize) -> Result<()> {
+        let copy = tensor.to_device_(Device::Cpu, tensor.kind(), false, true);
+        self.send(|| copy.shallow_clone(), ranks)
     }
 
     fn receive_all(&self) -> Result<Vec<Tensor>> {
@@ -72,14 +83,14 @@ impl Collective for InMemory {
     }
 
     fn sum(&self, tensor: &Tensor) -> Result<()> {
-        self.send(tensor, 0..self.outboxes.len())?;
+        self.send_copy(tensor, self.outboxes.len())?;
         let sum = self.receive_all()?.into_iter().reduce(|sum, part| sum + part).expect("there is a rank");
         tensor.shallow_clone().copy_(&sum);
         Ok(())
     }
 
     fn gather(&self, matrix: &Tensor, _: &[usize]) -> Result<Option<Vec<Tensor>>> {
-        self.send(matrix, 0..1)?;
+        self.send_copy(matrix, 1)?;
         (self.rank == 0).then(|| self.receive_all()).transpose()
     }
 }

@@ -1,14 +1,18 @@
 //! Each kernel against its reference, and proof that the comparison notices mistakes.
 
 use proptest::prelude::*;
+use tch::{Kind, Tensor};
 use weft_compute::{
     Dtype,
     ops::{
-        Heads,
+        Heads, Ops,
         checks::{self, Shape},
-        cuda::{Cuda, kernels},
+        cuda::{Cuda, FLASH_KEYS, kernels},
+        reference::{Reference, TensorCache},
     },
 };
+use weft_core::blocks::BLOCK_TOKENS;
+use weft_engine::executor::StepPlan;
 
 use crate::{host::Host, process::KernelProcess};
 
@@ -52,6 +56,32 @@ fn long_contexts_are_split_and_large_batches_are_not() {
     };
     assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 2);
     assert_eq!(merges(vec![(0, 1); 270]), 0);
+}
+
+/// Seventeen prompts continue one long cached prefix, which is more keys than one call may copy.
+#[test]
+fn prompts_on_long_contexts_are_divided_among_flash_calls() {
+    fn attend(ops: &impl Ops<Rows = Tensor, Cache = TensorCache>, heads: Heads) -> Tensor {
+        let cached = FLASH_KEYS / 16;
+        let (shared, own) = ((cached / BLOCK_TOKENS) as u32, 17);
+        let mut plan = StepPlan::default();
+        for block in shared..shared + own {
+            plan.push(&[0, 1], cached, &Vec::from_iter((0..shared).chain([block])), 2);
+        }
+        let wave = |count: usize| Tensor::arange(count as i64, tch::kind::FLOAT_CPU).sin() * 3.0;
+        let [keys, values] = [1.0, -0.5].map(|scale| {
+            let slots = (shared + own) as usize * BLOCK_TOKENS;
+            (wave(slots * heads.size) * scale).view([-1, 1, heads.size as i64]).to_kind(Kind::Half)
+        });
+        let qkv = ops.rows(&wave(plan.tokens.len() * heads.qkv_width()).view([-1, heads.qkv_width() as i64]));
+        let cache = TensorCache { heads, keys, values };
+        ops.step(&plan, None, &mut |batch| Ok(Some(ops.attention(&qkv, &cache, batch)))).unwrap().unwrap()
+    }
+    let (dtype, heads, host) = (Dtype::F16, Heads { query: 2, key: 1, size: 8 }, Host::new(Dtype::F16));
+    let tally = host.tally.clone();
+    let tuned = attend(&Cuda::new(host, dtype, heads, 0), heads);
+    assert!(tuned.allclose(&attend(&Reference { device: tch::Device::Cpu, dtype }, heads), 0.0, 5e-3, false));
+    assert_eq!(tally.of("flash attention"), 2);
 }
 
 fn odd_shapes() -> impl Strategy<Value = Shape> {
