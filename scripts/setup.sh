@@ -29,7 +29,7 @@ done
 # libtorch_cpu.so itself links these two small CUDA libraries.
 install_once --no-deps torch==$torch nvidia-cuda-runtime==13.0.96 nvidia-cuda-cupti==13.0.85
 # Headers for the C++ that reaches libtorch's streams and graphs. It is built everywhere, and loaded beside a GPU.
-install_once --no-deps nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
+install_once --no-deps nvidia-cuda-crt==13.0.88
 if [ "$level" != build ] || [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then
   install_once torch==$torch
 fi

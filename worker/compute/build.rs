@@ -20,7 +20,7 @@ fn compile_shim(libtorch: &Path) {
 
     let mut compiler = Command::new(env::var_os("CXX").unwrap_or("c++".into()));
     compiler.args(["-std=c++17", "-O1", "-Wall", "-shared", "-fPIC", "-s", SHIM, "-o"]).arg(output);
-    for headers in [libtorch.join("include"), cuda.join("include"), cuda.join("include/cccl")] {
+    for headers in [libtorch.join("include"), cuda.join("include")] {
         compiler.arg("-isystem").arg(headers);
     }
     compiler.arg("-L").arg(libtorch.join("lib")).arg("-L").arg(cuda.join("lib"));

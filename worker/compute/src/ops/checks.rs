@@ -112,13 +112,16 @@ pub fn agree(a: &Sampled, b: &Sampled) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.0 == b.0 && (a.1 == b.1 || (a.1 - b.1).abs() < 1e-3))
 }
 
+/// Outputs, each under its kernel's name.
+type Results = Vec<(&'static str, Tensor)>;
+
 /// Runs every operation once on inputs that depend only on the shape.
 struct Trial<'a, O> {
     ops: &'a O,
     dtype: Dtype,
     shape: &'a Shape,
     random: StdRng,
-    results: Vec<(&'static str, Tensor)>,
+    results: Results,
 }
 
 impl<'a, O: Ops> Trial<'a, O> {
@@ -126,7 +129,7 @@ impl<'a, O: Ops> Trial<'a, O> {
         Self { ops, dtype, shape, random: StdRng::seed_from_u64(shape.seed), results: Vec::new() }
     }
 
-    fn run(mut self) -> Result<(Vec<(&'static str, Tensor)>, Vec<Sampled>)> {
+    fn run(mut self) -> Result<(Results, Vec<Sampled>)> {
         self.projections();
         self.attention()?;
         let rows = sample_rows(self.shape.outputs, &mut self.random);
