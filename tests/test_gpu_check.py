@@ -82,7 +82,9 @@ def bundle(tmp_path):
 
 
 def run_script(bundle, *flags):
-    command, env = [sys.executable, bundle, *flags], {**os.environ, **NO_GPU}
+    # On tiny shapes, more threads only spin, and take minutes if the machine is busy.
+    env = {**os.environ, **NO_GPU, "OMP_NUM_THREADS": "1", "WEFT_THREADS": "1"}
+    command = [sys.executable, bundle, *flags]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     stages, speeds = map(rows, result.stdout.split("\n\n"))
     return result, {stage: outcome for stage, outcome, *_ in stages}, speeds
