@@ -4,13 +4,15 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: &[&str] = &["weft/v1/inference.proto"];
+const PUBLIC: &[&str] = &["weft/v1/inference.proto", "weft/v1/admin.proto"];
 const INTERNAL: &[&str] = &["weft/internal/v1/worker.proto"];
 
 /// Messages whose fields are also JSON fields and command-line flags, so that each is declared once.
 const SETTINGS: &[&str] = &["Sampling", "Ending"];
 /// Messages whose fields are also JSON fields.
 const JSON_OBJECTS: &[&str] = &["StructuredOutputStart", "CompletionBoundary", "AlternateEnvelope"];
+
+const SERIALIZE: &str = "#[derive(serde::Serialize)]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=weft");
@@ -20,6 +22,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut builder = tonic_prost_build::configure()
         .btree_map(".")
+        .message_attribute("weft.v1.ClusterStatus", SERIALIZE)
+        .message_attribute("weft.v1.ModelStatus", SERIALIZE)
+        .message_attribute("weft.v1.WorkerStatus", SERIALIZE)
         .field_attribute("weft.v1.CompletionBoundary.alternate_envelope", "#[schema(inline)]");
     for message in reflected.file.iter().flat_map(|file| &file.message_type) {
         let name = message.name();

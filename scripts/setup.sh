@@ -30,6 +30,8 @@ done
 install_once --no-deps torch==$torch nvidia-cuda-runtime==13.0.96 nvidia-cuda-cupti==13.0.85
 # Headers for the C++ that reaches libtorch's streams and graphs. It is built everywhere, and loaded beside a GPU.
 install_once --no-deps nvidia-cuda-crt==13.0.88
+# Only for its protoc, which etcd-client's build runs through scripts/protoc.
+install_once grpcio-tools
 if [ "$level" != build ] || [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then
   install_once torch==$torch
 fi

@@ -1,9 +1,6 @@
 //! The `weft` binary: argument parsing and wiring.
 
-#[cfg(feature = "worker")]
-mod policy;
-#[cfg(feature = "worker")]
-mod serve;
+mod roles;
 
 use std::{
     io::{self, IsTerminal},
@@ -35,7 +32,21 @@ struct Arguments {
 enum Command {
     /// Serves a model: a router, a controller and workers in one process.
     #[cfg(feature = "worker")]
-    Serve(serve::Serve),
+    Serve(roles::Serve),
+    /// Runs a cluster's front ends: the gRPC and OpenAI APIs.
+    Router(roles::RunRouter),
+    /// Runs whichever model a cluster's controller assigns.
+    #[cfg(feature = "worker")]
+    Worker(roles::RunWorker),
+    /// Places a cluster's models on its workers, and serves the admin API.
+    Controller(roles::RunController),
+    /// Changes which models a cluster serves.
+    #[command(subcommand)]
+    Model(weft_client::ModelCommand),
+    /// Shows a cluster's models and workers, and why a replica is not ready.
+    Status(weft_client::Status),
+    /// Moves a worker's model and streams elsewhere, and waits until it is empty.
+    Drain(weft_client::Drain),
     /// Holds a conversation with a served model.
     Chat(weft_client::Chat),
     /// Prints one reply.
@@ -77,6 +88,13 @@ fn run(Arguments { command, log }: Arguments) -> Result<()> {
         match command {
             #[cfg(feature = "worker")]
             Command::Serve(serve) => serve.run().await,
+            Command::Router(router) => router.run().await,
+            #[cfg(feature = "worker")]
+            Command::Worker(worker) => worker.run().await,
+            Command::Controller(controller) => controller.run().await,
+            Command::Model(model) => model.run().await,
+            Command::Status(status) => status.run().await,
+            Command::Drain(drain) => drain.run().await,
             Command::Chat(chat) => chat.run().await,
             Command::Generate(generate) => generate.run().await,
             Command::Bench(bench) => bench.run().await,

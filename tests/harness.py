@@ -45,17 +45,19 @@ def refusal(model, *flags, env=None):
     return errors[0]
 
 
-class Server:
-    """`weft serve` on free ports, with the model named "smol". Use it in a `with`."""
+class Role:
+    """A running command, from when it has said where it listens. Use it in a `with`."""
 
-    def __init__(self, *flags, model=SMOL, env=None):
+    def __init__(self, *arguments, env=None):
         self._log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
-        command = [WEFT, "serve", model, "--name=smol", "--http-port=0", "--grpc-port=0", *map(str, flags)]
-        env = {**os.environ, **(env or {})}
+        command, env = [WEFT, *map(str, arguments)], {**os.environ, **(env or {})}
         self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=self._log, text=True)
-        banner = [self.process.stdout.readline().split() for _ in range(3)]
-        assert all(banner), self.log
-        self.url, self.grpc_address = banner[1][1].removesuffix("/v1"), banner[2][1]
+        self.addresses = {}
+        while "gRPC" not in self.addresses:
+            words = self.process.stdout.readline().split()
+            assert words, self.log
+            self.addresses[words[0]] = words[-1]
+        self.grpc_address = self.addresses["gRPC"]
 
     def __enter__(self):
         return self
@@ -67,6 +69,15 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+
+class Server(Role):
+    """`weft serve` on free ports, with the model named "smol"; or with no model, `weft router`."""
+
+    def __init__(self, *flags, model=SMOL, env=None):
+        command = ["serve", model, "--name=smol"] if model else ["router"]
+        super().__init__(*command, "--http-port=0", "--grpc-port=0", *flags, env=env)
+        self.url = self.addresses["OpenAI"].removesuffix("/v1")
 
     @functools.cached_property
     def grpc(self):

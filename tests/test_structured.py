@@ -164,8 +164,10 @@ def test_a_two_turn_tool_loop(server):
     assert (first.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
 
     messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Paris."}]
-    second = chat.create(model="smol", messages=messages, tools=[WEATHER], max_tokens=60).choices[0]
-    assert "snow" in second.message.content
+    reply = chat.create(model="smol", messages=messages, tools=[WEATHER], max_tokens=30)
+    second, second_usage = reply.choices[0], reply.usage
+    assert second.message.content and not second.message.tool_calls
+    assert second_usage.prompt_tokens_details.cached_tokens > 100
 
 
 def test_strict_pydantic_tools(server):

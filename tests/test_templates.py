@@ -94,6 +94,7 @@ def differences(template, folder, conversations):
     def ours(messages, tools=None, kwargs=None):
         body = {"messages": as_sent(messages), "tools": tools, "chat_template_kwargs": kwargs}
         reply = json.load(server.request("/tokenize", body))
+        print(reply.get("error", ""), end="")
         return None if "error" in reply else bytes(reply["tokens"]).decode()
 
     with Server("--random-weights", "--kv-cache=1MiB", model=folder) as server:

@@ -25,7 +25,7 @@ impl Chat {
             "a chat goes on from one streamed reply; use weft generate for --n and --use-beam-search"
         );
         self.options.ending.max_tokens.get_or_insert(u32::MAX);
-        let mut client = connect(&self.options.url).await?;
+        let mut client = connect(&self.options.url, &self.options.credentials).await?;
         let is_interactive = io::stdin().is_terminal();
         if is_interactive {
             eprintln!("/clear starts afresh, Ctrl-C stops a reply, Ctrl-D leaves.");

@@ -1,18 +1,30 @@
 //! Reaching a router's gRPC API.
 
-use std::time::Duration;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
-use tonic::{
-    Code, Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
+use weft_core::security::{self, Presenting, Secret};
 use weft_proto::v1::{Ending, GenerateRequest, Priority, Sampling, inference_client::InferenceClient};
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:50051";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub type Client = InferenceClient<Channel>;
+pub type Client = InferenceClient<InterceptedService<Channel, Presenting>>;
+
+/// How a client is let in by a router.
+#[derive(Debug, clap::Args)]
+pub struct Credentials {
+    /// Sent as a bearer token.
+    #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = Secret::new)]
+    pub api_key: Option<Secret>,
+    /// The authority that signed the server's certificate, for an https URL [default: the system's]
+    #[arg(long, value_name = "PEM")]
+    pub tls_ca: Option<PathBuf>,
+}
 
 /// What `weft chat` and `weft generate` share.
 #[derive(Debug, clap::Args)]
@@ -20,6 +32,8 @@ pub struct RequestOptions {
     /// The router's gRPC address.
     #[arg(long, default_value = DEFAULT_URL)]
     pub url: String,
+    #[command(flatten)]
+    pub credentials: Credentials,
     /// The model's name, if several are served.
     #[arg(long)]
     pub model: Option<String>,
@@ -58,19 +72,24 @@ pub fn with_scheme(url: &str) -> String {
     if url.contains("://") { url.into() } else { format!("http://{url}") }
 }
 
-pub async fn connect(url: &str) -> Result<Client> {
-    let endpoint =
-        Endpoint::from_shared(with_scheme(url)).map_err(|_| anyhow!("--url {url} is not a URL"))?;
-    let channel = endpoint.connect_timeout(CONNECT_TIMEOUT).connect().await.map_err(|error| {
-        anyhow!("cannot reach {url}: {}. Is `weft serve` running?", anyhow!(error).root_cause())
-    })?;
-    Ok(InferenceClient::new(channel).max_decoding_message_size(usize::MAX))
+pub async fn channel(url: &str, authority: Option<&Path>, server: &str) -> Result<Channel> {
+    let endpoint = security::endpoint(&with_scheme(url), authority)?.connect_timeout(CONNECT_TIMEOUT);
+    let unreachable = |error: tonic::transport::Error| {
+        anyhow!("cannot reach {url}: {}. Is {server} running?", anyhow!(error).root_cause())
+    };
+    endpoint.connect().await.map_err(unreachable)
+}
+
+pub async fn connect(url: &str, credentials: &Credentials) -> Result<Client> {
+    let channel = channel(url, credentials.tls_ca.as_deref(), "`weft serve` or a router").await?;
+    Ok(InferenceClient::with_interceptor(channel, Presenting(credentials.api_key.clone()))
+        .max_decoding_message_size(usize::MAX))
 }
 
 pub fn explain(status: Status) -> anyhow::Error {
     match status.code() {
         Code::Unknown | Code::Unimplemented => {
-            anyhow!("{}; is --url a router's gRPC port?", status.message())
+            anyhow!("{}; is that the right gRPC port?", status.message())
         }
         _ => anyhow!("{}", status.message()),
     }

@@ -46,7 +46,7 @@ pub struct Generate {
 
 impl Generate {
     pub async fn run(self) -> Result<()> {
-        let mut client = connect(&self.options.url).await?;
+        let mut client = connect(&self.options.url, &self.options.credentials).await?;
         let text = match self.prompt {
             Some(text) => text,
             None => io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?,

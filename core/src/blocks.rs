@@ -7,6 +7,14 @@ use crate::TokenId;
 /// Tokens in a block of the prefix cache.
 pub const BLOCK_TOKENS: usize = 16;
 
+/// Whether routers are told of a sequence's block at this index.
+///
+/// All of the first 32 are landmarks, and then 16 for each doubling of the length. So a router knows a
+/// cached prefix's length to within a sixteenth, from a small fraction of its blocks.
+pub fn is_landmark(index: usize) -> bool {
+    (index + 1).trailing_zeros() + 4 >= (index + 1).ilog2()
+}
+
 /// Names a block together with the weights and every token before it.
 ///
 /// It is a cryptographic hash, because a collision would hand one user another's context.
@@ -14,9 +22,19 @@ pub const BLOCK_TOKENS: usize = 16;
 pub struct BlockHash(u128);
 
 impl BlockHash {
-    /// The parent of every first block computed with these weights.
-    pub fn root(revision: &str) -> Self {
-        Self::truncating(blake3::derive_key("weft prefix cache root", revision.as_bytes()))
+    /// The parent of every first block that these weights compute for the tenant with this salt.
+    pub fn root(revision: &str, salt: &[u8]) -> Self {
+        let weights = blake3::derive_key("weft prefix cache root", revision.as_bytes());
+        Self::truncating(blake3::keyed_hash(&weights, salt).into())
+    }
+
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.0.to_le_bytes()
+    }
+
+    /// Reads hashes that lie end to end.
+    pub fn list(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes.as_chunks().0.iter().map(|&hash| Self(u128::from_le_bytes(hash)))
     }
 
     /// The hashes of the full blocks of `tokens`, which follow this block.
@@ -50,7 +68,7 @@ mod tests {
     use super::*;
 
     fn hashes(revision: &str, tokens: &[TokenId]) -> Vec<BlockHash> {
-        BlockHash::root(revision).chain(tokens).collect()
+        BlockHash::root(revision, b"").chain(tokens).collect()
     }
 
     #[test]

@@ -6,6 +6,7 @@ pub mod model;
 pub mod net;
 pub mod prelude;
 pub mod request;
+pub mod security;
 
 /// An index into a model's vocabulary.
 pub type TokenId = u32;

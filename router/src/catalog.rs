@@ -1,14 +1,14 @@
 //! The router's view of the cluster: each model's text machinery, and the workers that hold it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use parking_lot::RwLock;
 use tokio::sync::watch;
 use tonic::Status;
 use weft_core::{
-    blocks::BlockHash,
-    cluster::{Cluster, ModelSpec, Store, WorkerState},
-    model::{Metadata, Tokenizer, Weights},
+    cluster::{Cluster, Store, WorkerState},
+    model::{Metadata, ModelSource, Tokenizer, Weights},
 };
 use weft_proto::v1;
 
@@ -16,65 +16,100 @@ use crate::{
     output::Phrases,
     prompt::Prompter,
     protocol::Protocol,
-    routing::{Candidate, Pool},
+    routing::{Candidate, Pool, PoolSettings},
 };
 
+const LOAD_RETRY_DELAY: Duration = Duration::from_secs(10);
+
+/// One version of a model.
 pub struct Model {
     pub name: String,
-    pub spec: ModelSpec,
+    pub source: ModelSource,
     pub metadata: Metadata,
     pub tokenizer: Arc<Tokenizer>,
     pub prompter: Prompter,
     pub protocol: Arc<Protocol>,
-    pub blocked_phrases: Option<Arc<Phrases>>,
-    pub root: BlockHash,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
 }
 
-/// Each model, or why its files could not be read.
-type Models = BTreeMap<String, Result<Arc<Model>, String>>;
+/// A model that has workers now.
+#[derive(Clone)]
+pub struct Served {
+    pub model: Arc<Model>,
+    pub context_length: usize,
+    pub blocked_phrases: Option<Arc<Phrases>>,
+}
 
+/// All that goes by one name. While a spec changes, two versions have workers.
+#[derive(Default)]
+struct Entry {
+    /// The wanted version is last.
+    versions: Vec<Version>,
+    phrases: Vec<String>,
+    blocked_phrases: Option<Arc<Phrases>>,
+}
+
+struct Version {
+    source: ModelSource,
+    pool: Arc<Pool>,
+    /// None while its files are read, and then the model or why they could not be.
+    model: watch::Receiver<Option<Result<Arc<Model>, String>>>,
+}
+
+#[derive(Clone)]
 pub struct Catalog {
-    models: watch::Receiver<Models>,
+    entries: Arc<RwLock<BTreeMap<String, Entry>>>,
+    settings: PoolSettings,
 }
 
 /// Follows which models can be served.
 pub struct Readiness {
-    models: watch::Receiver<Models>,
+    catalog: Catalog,
+    changes: watch::Receiver<()>,
 }
 
 impl Catalog {
-    pub fn follow(store: &Store) -> Self {
-        let (publisher, models) = watch::channel(Models::new());
-        let mut cluster = store.watch();
+    pub fn follow(store: &Store, settings: PoolSettings) -> Self {
+        let catalog = Self { entries: Arc::default(), settings };
+        let (mut cluster, follower) = (store.watch(), catalog.clone());
+        catalog.update(&cluster.borrow_and_update());
         tokio::spawn(async move {
-            while !publisher.is_closed() {
-                let (records, known) = (cluster.borrow_and_update().clone(), publisher.borrow().clone());
-                publisher.send_replace(updated(known, &records).await);
-                if cluster.changed().await.is_err() {
-                    return;
-                }
+            while cluster.changed().await.is_ok() {
+                follower.update(&cluster.borrow_and_update());
             }
         });
-        Self { models }
+        catalog
+    }
+
+    fn update(&self, cluster: &Cluster) {
+        let mut entries = self.entries.write();
+        for name in cluster.models.keys() {
+            entries.entry(name.clone()).or_default();
+        }
+        entries.retain(|name, entry| {
+            entry.update(name, cluster, &self.settings);
+            cluster.models.contains_key(name)
+        });
+        drop(entries);
+        self.settings.changed.send_replace(());
     }
 
     pub fn readiness(&self) -> Readiness {
-        Readiness { models: self.models.clone() }
+        Readiness { catalog: self.clone(), changes: self.settings.changed.subscribe() }
     }
 
-    /// Finds a model and its context length. An empty name stands for the only model.
-    pub fn find(&self, name: &str) -> Result<(Arc<Model>, usize), Status> {
-        let models = self.models.borrow();
-        let only = models.values().next().filter(|_| name.is_empty() && models.len() == 1);
-        match only.or_else(|| models.get(name)) {
-            Some(Ok(model)) => {
-                Ok((model.clone(), model.pool.context_length().ok_or_else(|| model.unavailable())?))
-            }
-            Some(Err(reason)) => Err(Status::unavailable(format!("the model could not be loaded: {reason}"))),
-            None if models.is_empty() => Err(Status::unavailable("no model is loaded yet")),
+    /// An empty name stands for the only model.
+    pub fn find(&self, name: &str) -> Result<Served, Status> {
+        let entries = self.entries.read();
+        let only = entries.iter().next().filter(|_| name.is_empty() && entries.len() == 1);
+        match only.or_else(|| entries.get_key_value(name)) {
+            Some((name, entry)) => entry.served().ok_or_else(|| match entry.failure() {
+                Some(reason) => Status::unavailable(format!("model {name:?} could not be loaded: {reason}")),
+                None => unavailable(name),
+            }),
+            None if entries.is_empty() => Err(Status::unavailable("no model has been added yet")),
             None => {
-                let served = models.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+                let served = entries.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
                 Err(Status::not_found(format!(
                     "model {:?} is not served here; try {served}",
                     format!("{name:.200}")
@@ -84,93 +119,126 @@ impl Catalog {
     }
 
     pub fn list(&self) -> Vec<v1::Model> {
-        servable(&self.models.borrow()).collect()
+        let describe = |Served { model, context_length, .. }| v1::Model {
+            name: model.name.clone(),
+            context_length: context_length as u32,
+            vocab_size: model.metadata.vocab_size as u32,
+            workers: model.pool.len() as u32,
+        };
+        self.entries.read().values().filter_map(Entry::served).map(describe).collect()
+    }
+}
+
+pub fn unavailable(name: &str) -> Status {
+    Status::unavailable(format!("no worker can serve model {name:?} now"))
+}
+
+impl Entry {
+    fn update(&mut self, name: &str, cluster: &Cluster, settings: &PoolSettings) {
+        let spec = cluster.models.get(name);
+        let holders = || {
+            cluster.workers.iter().filter_map(|(id, record)| match &record.state {
+                WorkerState::Ready(held, capacity) if held.model == name && spec.is_some() => {
+                    let (incarnation, context_length) = (record.incarnation, capacity.context_length);
+                    Some((
+                        &held.source,
+                        Candidate { id: id.clone(), incarnation, url: record.url.clone(), context_length },
+                    ))
+                }
+                _ => None,
+            })
+        };
+        let wanted = spec.map(|spec| &spec.source);
+        for source in holders().map(|(source, _)| source).chain(wanted) {
+            if self.versions.iter().all(|version| version.source != *source) {
+                self.versions.push(Version::load(name.into(), source.clone(), settings.clone()));
+            }
+        }
+        self.versions.retain(|version| {
+            let own =
+                || holders().filter(|(source, _)| **source == version.source).map(|(_, candidate)| candidate);
+            version.pool.set_listed(own());
+            Some(&version.source) == wanted || own().next().is_some() || version.pool.len() > 0
+        });
+        self.versions.sort_by_key(|version| Some(&version.source) == wanted);
+        if let Some(spec) = spec.filter(|spec| spec.blocked_phrases != self.phrases) {
+            (self.phrases, self.blocked_phrases) =
+                (spec.blocked_phrases.clone(), Phrases::new(&spec.blocked_phrases).map(Arc::new));
+        }
+    }
+
+    /// The version with the most workers, so that the first new replica is not handed all the load.
+    fn served(&self) -> Option<Served> {
+        let loaded = self.versions.iter().filter_map(|version| version.model.borrow().clone()?.ok());
+        let model = loaded.max_by_key(|model| model.pool.len())?;
+        Some(Served {
+            context_length: model.pool.context_length()?,
+            blocked_phrases: self.blocked_phrases.clone(),
+            model,
+        })
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.versions.last()?.model.borrow().clone()?.err()
+    }
+}
+
+impl Version {
+    fn load(name: String, source: ModelSource, settings: PoolSettings) -> Self {
+        let (pool, (publisher, model)) =
+            (Pool::new(source.revision.clone(), settings.clone()), watch::channel(None));
+        let version = Self { source: source.clone(), pool: pool.clone(), model };
+        tokio::spawn(async move {
+            while !publisher.is_closed() {
+                let loaded = Model::load(name.clone(), source.clone(), pool.clone())
+                    .await
+                    .map_err(|error| format!("{error:#}"));
+                let is_loaded = loaded.is_ok();
+                publisher.send_replace(Some(loaded));
+                settings.changed.send_replace(());
+                if is_loaded {
+                    return;
+                }
+                tokio::time::sleep(LOAD_RETRY_DELAY).await;
+            }
+        });
+        version
+    }
+}
+
+impl Model {
+    async fn load(name: String, source: ModelSource, pool: Arc<Pool>) -> Result<Arc<Self>> {
+        let files = source.fetch(Weights::Skipped).await?;
+        let read = move || {
+            let tokenizer = Arc::new(Tokenizer::read(&files)?);
+            let metadata = Metadata::read(&files, &tokenizer)?;
+            let prompter = Prompter::new(tokenizer.clone(), &metadata)?;
+            let protocol = Arc::new(Protocol::detect(&tokenizer, metadata.chat_template.as_deref()));
+            Ok(Arc::new(Self { name, source, metadata, tokenizer, prompter, protocol, pool }))
+        };
+        tokio::task::spawn_blocking(read).await?
     }
 }
 
 impl Readiness {
     pub fn is_ready(&self) -> bool {
-        servable(&self.models.borrow()).next().is_some()
+        self.catalog.entries.read().values().any(|entry| entry.served().is_some())
     }
 
-    /// Waits for the next change. False if there will be none.
-    pub async fn changed(&mut self) -> bool {
-        self.models.changed().await.is_ok()
+    pub async fn changed(&mut self) {
+        self.changes.changed().await.expect("the catalog has a sender");
     }
 
     /// Waits until so many workers serve a model, or fails if the router can't read its files.
     pub async fn wait_for(&mut self, name: &str, workers: usize) -> Result<()> {
-        let settled = |models: &Models| {
-            models
-                .get(name)
-                .is_some_and(|entry| entry.as_ref().map_or(true, |model| model.pool.len() >= workers))
-        };
-        match &self.models.wait_for(settled).await?[name] {
-            Ok(_) => Ok(()),
-            Err(reason) => bail!("{reason}"),
-        }
-    }
-}
-
-fn servable(models: &Models) -> impl Iterator<Item = v1::Model> {
-    models.values().flatten().filter_map(|model| {
-        Some(v1::Model {
-            name: model.name.clone(),
-            context_length: model.pool.context_length()? as u32,
-            vocab_size: model.metadata.vocab_size as u32,
-            workers: model.pool.len() as u32,
-        })
-    })
-}
-
-async fn updated(mut known: Models, cluster: &Cluster) -> Models {
-    let mut models = Models::new();
-    for (name, spec) in &cluster.models {
-        let model = match known.remove(name) {
-            Some(Ok(model)) if model.spec == *spec => Ok(model),
-            _ => Model::load(name.clone(), spec.clone()).await.map_err(|error| format!("{error:#}")),
-        };
-        if let Ok(model) = &model {
-            model.pool.set_members(model.holders(cluster));
-        }
-        models.insert(name.clone(), model);
-    }
-    models
-}
-
-impl Model {
-    async fn load(name: String, spec: ModelSpec) -> Result<Arc<Self>> {
-        let files = spec.source.fetch(Weights::Skipped).await?;
-        let read = move || {
-            let tokenizer = Arc::new(Tokenizer::read(&files)?);
-            let metadata = Metadata::read(&files, &tokenizer)?;
-            Ok(Arc::new(Self {
-                name,
-                prompter: Prompter::new(tokenizer.clone(), &metadata)?,
-                protocol: Arc::new(Protocol::detect(&tokenizer, metadata.chat_template.as_deref())),
-                blocked_phrases: Phrases::new(&spec.blocked_phrases).map(Arc::new),
-                root: BlockHash::root(&spec.source.revision),
-                pool: Pool::default(),
-                spec,
-                metadata,
-                tokenizer,
-            }))
-        };
-        tokio::task::spawn_blocking(read).await?
-    }
-
-    fn holders<'a>(&self, cluster: &'a Cluster) -> impl Iterator<Item = Candidate<'a>> {
-        cluster.workers.iter().filter_map(|(id, record)| match &record.state {
-            WorkerState::Ready(held, capacity)
-                if held.model == self.name && held.source == self.spec.source =>
-            {
-                Some(Candidate { id, address: &record.address, capacity: *capacity })
+        loop {
+            if self.catalog.find(name).is_ok_and(|served| served.model.pool.len() >= workers) {
+                return Ok(());
             }
-            _ => None,
-        })
-    }
-
-    pub fn unavailable(&self) -> Status {
-        Status::unavailable(format!("no worker has model {:?} loaded yet", self.name))
+            if let Some(reason) = self.catalog.entries.read().get(name).and_then(Entry::failure) {
+                bail!("{reason}");
+            }
+            self.changed().await;
+        }
     }
 }

@@ -6,11 +6,12 @@ use anyhow::Result;
 use futures::stream::BoxStream;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status, server::NamedService};
+use tonic::{Request, Response, Status, server::NamedService, service::interceptor::InterceptedService};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use weft_core::{
     net,
     request::{FieldError, alternatives},
+    security,
 };
 use weft_proto::v1::{
     DetokenizeRequest, DetokenizeResponse, Ending, GenerateRequest, GenerateResponse, ListModelsRequest,
@@ -20,23 +21,25 @@ use weft_proto::v1::{
 
 use crate::{
     Readiness, Router,
-    reply::{Reply, new_request_id},
+    caller::{Caller, new_request_id},
+    reply::Reply,
     request::Prepared,
 };
 
 pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: CancellationToken) -> Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(report_health(reporter, router.readiness()));
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(weft_proto::PUBLIC_DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    let (mut server, gatekeeper) = (router.tls.grpc_server()?, router.clone());
+    let admit = move |mut request: Request<()>| {
+        let caller = gatekeeper.api_keys.admit(security::presented(request.metadata()), new_request_id())?;
+        request.extensions_mut().insert(caller);
+        Ok(request)
     };
-    tonic::transport::Server::builder()
-        .add_service(InferenceServer::from_arc(router).max_decoding_message_size(net::MAX_MESSAGE_BYTES))
+    let inference = InferenceServer::from_arc(router).max_decoding_message_size(net::MAX_MESSAGE_BYTES);
+    server
+        .add_routes(net::with_reflection()?)
+        .add_service(InterceptedService::new(inference, admit))
         .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
         .serve_with_incoming_shutdown(net::incoming(listener), stop.cancelled())
         .await?;
     Ok(())
@@ -48,18 +51,20 @@ async fn report_health(reporter: HealthReporter, mut readiness: Readiness) {
         for service in ["", InferenceServer::<Router>::NAME] {
             reporter.set_service_status(service, status).await;
         }
-        if !readiness.changed().await {
-            return;
-        }
+        readiness.changed().await;
     }
+}
+
+fn opened<T>(request: Request<T>) -> (Caller, T) {
+    let (_, mut extensions, message) = request.into_parts();
+    (extensions.remove().expect("the interceptor has admitted the caller"), message)
 }
 
 impl Router {
     /// Starts a reply, with the headers that say which request and worker it is.
-    async fn respond(&self, request: Prepared) -> Result<Response<Reply>, Status> {
-        let id = new_request_id();
-        let reply = self.start(id.clone(), request).await?;
-        let headers = [("x-request-id", id.parse()), ("x-weft-worker", reply.worker.parse())];
+    async fn respond(&self, caller: &Caller, request: Prepared) -> Result<Response<Reply>, Status> {
+        let reply = self.start(caller, request).await?;
+        let headers = [("x-request-id", caller.request_id.parse()), ("x-weft-worker", reply.worker.parse())];
         let mut response = Response::new(reply);
         for (name, value) in headers {
             if let Ok(value) = value {
@@ -69,8 +74,12 @@ impl Router {
         Ok(response)
     }
 
-    async fn respond_whole(&self, request: Prepared) -> Result<Response<GenerateResponse>, Status> {
-        let (headers, reply, extensions) = self.respond(request).await?.into_parts();
+    async fn respond_whole(
+        &self,
+        caller: &Caller,
+        request: Prepared,
+    ) -> Result<Response<GenerateResponse>, Status> {
+        let (headers, reply, extensions) = self.respond(caller, request).await?.into_parts();
         Ok(Response::from_parts(headers, reply.whole().await?, extensions))
     }
 }
@@ -83,23 +92,27 @@ impl Inference for Router {
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<GenerateResponse>, Status> {
-        self.respond_whole(self.prepare(request.into_inner()).await?).await
+        let (caller, request) = opened(request);
+        self.respond_whole(&caller, self.prepare(request).await?).await
     }
 
     async fn generate_stream(
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
-        let request = self.prepare(request.into_inner()).await?;
+        let (caller, request) = opened(request);
+        let request = self.prepare(request).await?;
         if request.is_beam_search {
             return Err(FieldError::new("use_beam_search", "cannot be streamed; call Generate").into());
         }
-        Ok(self.respond(request).await?.map(|reply| reply.pieces))
+        Ok(self.respond(&caller, request).await?.map(|reply| reply.pieces))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        let ScoreRequest { model, prompt, token_ids, messages, top_logprobs, first_token, priority } =
-            request.into_inner();
+        let (
+            caller,
+            ScoreRequest { model, prompt, token_ids, messages, top_logprobs, first_token, priority },
+        ) = opened(request);
         alternatives("top_logprobs", Some(top_logprobs))?;
         let request = GenerateRequest {
             model,
@@ -111,8 +124,9 @@ impl Inference for Router {
             ending: Some(Ending { max_tokens: Some(0), ..Ending::default() }),
             ..GenerateRequest::default()
         };
-        let response =
-            self.respond_whole(self.prepare_scoring_from(request, first_token.unwrap_or(1)).await?).await?;
+        let response = self
+            .respond_whole(&caller, self.prepare_scoring_from(request, first_token.unwrap_or(1)).await?)
+            .await?;
         if let Some(failed) = response.get_ref().choices.iter().find_map(crate::reply::failure) {
             return Err(failed);
         }

@@ -1,11 +1,14 @@
 //! The router: Weft's gRPC and HTTP front ends, and all that lies between text and a worker's tokens.
 //!
-//! A request is checked and rendered (`request`, `prompt`, `structure`), sent to a worker (`routing`, `reply`), and its tokens
+//! A request is checked and rendered (`request`, `prompt`, `structure`), sent to a worker (`routing`, `reply`, `failover`), and its tokens
 //! are turned back into text (`output`).
 
+mod caller;
 mod catalog;
+mod failover;
 mod grpc;
 mod http;
+mod options;
 mod output;
 mod prompt;
 mod protocol;
@@ -18,12 +21,20 @@ mod tools;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
-use weft_core::{cluster::Store, request::Presets};
+use weft_core::{
+    cluster::Store,
+    request::Presets,
+    security::{ClusterAccess, ServerTls},
+};
 
-use self::catalog::Catalog;
-pub use self::catalog::Readiness;
+use self::{caller::ApiKeys, catalog::Catalog, routing::PoolSettings};
+pub use self::{
+    catalog::Readiness,
+    options::RouterOptions,
+    routing::{Policy, Prompt, Slot, Table, Ticket},
+};
 
 /// How long replies get to finish once the router is told to stop.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(30);
@@ -33,17 +44,32 @@ const SHUTDOWN_FLUSH: Duration = Duration::from_secs(1);
 pub struct Router {
     catalog: Catalog,
     presets: Arc<Presets>,
+    api_keys: ApiKeys,
+    tls: ServerTls,
+    /// A permit for each choice that may be generated at once.
+    streams: Arc<Semaphore>,
     /// Ends every open reply with CANCELLED.
     giving_up: CancellationToken,
 }
 
 impl Router {
-    pub fn new(store: &Store, presets: Presets) -> Arc<Self> {
+    pub fn new(store: &Store, presets: Presets, options: RouterOptions, access: ClusterAccess) -> Arc<Self> {
         Arc::new(Self {
-            catalog: Catalog::follow(store),
+            catalog: Catalog::follow(
+                store,
+                PoolSettings { policy: options.routing, access, changed: Default::default() },
+            ),
             presets: Arc::new(presets),
+            api_keys: ApiKeys::new(&options.api_keys),
+            tls: options.tls,
+            streams: Arc::new(Semaphore::new(options.max_streams.get() as usize)),
             giving_up: CancellationToken::new(),
         })
+    }
+
+    /// Ends every open reply now, as when no worker is left to finish one.
+    pub fn give_up(&self) {
+        self.giving_up.cancel();
     }
 
     /// Follows which models can be served.
@@ -65,7 +91,7 @@ impl Router {
         let out_of_patience = async {
             stop.cancelled().await;
             tokio::time::sleep(SHUTDOWN_GRACE).await;
-            self.giving_up.cancel();
+            self.give_up();
             tokio::time::sleep(SHUTDOWN_FLUSH).await;
         };
         tokio::select! {

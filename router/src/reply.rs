@@ -5,12 +5,10 @@ use std::sync::Arc;
 use async_stream::try_stream;
 use futures::{
     StreamExt, TryStreamExt,
-    future::try_join_all,
     stream::{self, BoxStream},
 };
-use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
-use weft_core::{cluster::WorkerId, request::FieldError};
+use tonic::Status;
+use weft_core::{blocks::BlockHash, cluster::WorkerId};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::{Choice, FinishReason, GenerateResponse, Usage},
@@ -18,12 +16,13 @@ use weft_proto::{
 
 use crate::{
     Router,
+    caller::Caller,
+    catalog::unavailable,
+    failover::{Events, Resumable},
     output::{ChoiceWriter, TextRules, spelled},
     request::Prepared,
-    routing::Lease,
+    routing::Prompt,
 };
-
-type Events = BoxStream<'static, Result<RunEvent, Status>>;
 
 /// A reply that a worker has begun. Dropping it cancels the work.
 pub struct Reply {
@@ -36,10 +35,6 @@ pub struct Reply {
 struct Addition {
     choice: Choice,
     generated: usize,
-}
-
-pub fn new_request_id() -> String {
-    format!("{:032x}", rand::random::<u128>())
 }
 
 /// A choice's failure, for replies that have no finish reason to express it with.
@@ -65,29 +60,27 @@ impl Reply {
 
 impl Router {
     /// Returns once the first token is there, so that a refusal comes before the first byte of a stream.
-    pub(crate) async fn start(&self, id: String, request: Prepared) -> Result<Reply, Status> {
-        let seed = request.seed();
+    pub(crate) async fn start(&self, caller: &Caller, request: Prepared) -> Result<Reply, Status> {
+        let (id, seed) = (caller.request_id.clone(), request.seed());
         let Prepared { model, run, choices, is_beam_search, rules } = request;
-        let hashes: Vec<_> = model.root.chain(&run.prompt).collect();
-        let lease = model.pool.dispatch(&hashes, run.prompt.len()).ok_or_else(|| model.unavailable())?;
-        tracing::debug!(
-            request = id,
-            worker = lease.worker.id,
-            prompt_tokens = run.prompt.len(),
-            "dispatched"
-        );
+        let busy = |_| Status::resource_exhausted("the router has reached --max-streams; try again");
+        let permit = self.streams.clone().try_acquire_many_owned(choices).map_err(busy)?;
+        let prompt = Prompt::new(BlockHash::root(&run.revision, &caller.salt), &run.prompt);
+        let lease = model.pool.dispatch(&prompt, &[]).ok_or_else(|| unavailable(&model.name))?;
+        let worker = lease.link.id.clone();
+        tracing::debug!(request = id, worker, prompt_tokens = run.prompt.len(), "dispatched");
 
         // Each choice is a stream of its own. The worker's prefix cache makes them share the prompt.
         let (streams, choices_per_stream) = if is_beam_search { (1, choices) } else { (choices, 1) };
-        let runs = (0..streams).map(|choice| {
+        let siblings: Vec<_> = (1..streams).map(|_| lease.sibling()).collect();
+        let resumable = |(lease, choice)| {
             let prompt_logprobs = run.prompt_logprobs.filter(|_| choice == 0);
-            open(
-                RunRequest { choice, prompt_logprobs, ..run.clone() },
-                lease.decoding(),
-                self.giving_up.clone(),
-            )
-        });
-        let mut streams = try_join_all(runs).await?;
+            let run = RunRequest { choice, prompt_logprobs, salt: caller.salt.clone(), ..run.clone() };
+            let (pool, giving_up) = (model.pool.clone(), self.giving_up.clone());
+            Resumable { request_id: id.clone(), run, prompt: prompt.clone(), pool, giving_up }.events(lease)
+        };
+        // The others start after the first has its first token, and so find the prompt cached.
+        let mut streams: Vec<_> = [lease].into_iter().chain(siblings).zip(0..).map(resumable).collect();
         let mut first = first_output(&mut streams[0]).await?;
 
         let scores = std::mem::take(&mut first.prompt_logprobs);
@@ -104,6 +97,7 @@ impl Router {
         });
         let name = model.name.clone();
         let pieces = stream::select_all(additions).map_ok(move |Addition { choice, generated }| {
+            let _held_until_the_reply_is_dropped = &permit;
             usage.completion_tokens += generated as u32;
             GenerateResponse {
                 id: id.clone(),
@@ -114,32 +108,8 @@ impl Router {
                 prompt_logprobs: std::mem::take(&mut prompt_logprobs),
             }
         });
-        Ok(Reply { worker: lease.worker.id.clone(), pieces: pieces.boxed() })
+        Ok(Reply { worker, pieces: pieces.boxed() })
     }
-}
-
-/// Opens one stream on a worker. It holds its lease until it is dropped.
-async fn open(run: RunRequest, lease: Lease, giving_up: CancellationToken) -> Result<Events, Status> {
-    let events =
-        lease.worker.client.clone().run(run).await.map_err(|status| blame(&lease, status))?.into_inner();
-    let events =
-        events.map_err(move |status| blame(&lease, status)).take_until(giving_up.clone().cancelled_owned());
-    let cancelled = RunEvent { finish_reason: FinishReason::Cancelled.into(), ..RunEvent::default() };
-    let farewell = stream::once(async move { giving_up.is_cancelled().then_some(Ok(cancelled)) });
-    Ok(events.chain(farewell.filter_map(std::future::ready)).boxed())
-}
-
-/// A worker's refusals reach the caller as they are. Anything else means that the worker is gone.
-fn blame(lease: &Lease, status: Status) -> Status {
-    if matches!(status.code(), Code::InvalidArgument | Code::ResourceExhausted) {
-        let mut refusal = Status::new(status.code(), status.message());
-        if let Some(field) = status.metadata().get_bin(FieldError::METADATA_KEY) {
-            refusal.metadata_mut().insert_bin(FieldError::METADATA_KEY, field.clone());
-        }
-        return refusal;
-    }
-    tracing::warn!(worker = lease.worker.id, %status, "lost a stream");
-    worker_lost()
 }
 
 fn worker_lost() -> Status {

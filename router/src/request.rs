@@ -12,7 +12,7 @@ use weft_proto::{
 
 use crate::{
     Router,
-    catalog::Model,
+    catalog::{Model, Served},
     output::{Phrases, TextRules},
     prompt::Input,
     structure::{Constraint, Shape},
@@ -36,7 +36,7 @@ impl Prepared {
     fn new(
         request: GenerateRequest,
         first_scored: u32,
-        (model, context_length): (Arc<Model>, usize),
+        Served { model, context_length, blocked_phrases }: Served,
         presets: &Presets,
     ) -> Result<Self, FieldError> {
         let GenerateRequest { prompt, token_ids, messages, sampling, ending, chat, structure, .. } = request;
@@ -56,7 +56,7 @@ impl Prepared {
         let (guidance, layout) = shape.plan(&model, &prompt)?;
 
         let run = RunRequest {
-            revision: model.spec.source.revision.clone(),
+            revision: model.source.revision.clone(),
             prompt,
             sampling: Some(sampling),
             ending: Some(ending.clone()),
@@ -72,7 +72,7 @@ impl Prepared {
             tokenizer: model.tokenizer.clone(),
             layout: Arc::new(layout),
             stops: Phrases::new(&ending.stop),
-            blocked: model.blocked_phrases.clone(),
+            blocked: blocked_phrases,
             include_stop: ending.include_stop_str_in_output,
             min_tokens: ending.min_tokens() as usize,
             starts_text: is_free_chat,
@@ -109,7 +109,8 @@ impl Router {
     }
 
     pub(crate) async fn tokenize(&self, request: TokenizeRequest) -> Result<TokenizeResponse, Status> {
-        let ((model, context_length), bytes) = (self.catalog.find(&request.model)?, request.encoded_len());
+        let (Served { model, context_length, .. }, bytes) =
+            (self.catalog.find(&request.model)?, request.encoded_len());
         let encode = move || {
             let (input, _) = Input::one_of(
                 request.prompt,
@@ -127,7 +128,7 @@ impl Router {
     }
 
     pub(crate) async fn detokenize(&self, request: DetokenizeRequest) -> Result<String, Status> {
-        let (model, _) = self.catalog.find(&request.model)?;
+        let model = self.catalog.find(&request.model)?.model;
         check_tokens("token_ids", &request.token_ids, model.metadata.vocab_size)?;
         sized_work(request.token_ids.len(), move || model.tokenizer.decode(&request.token_ids)).await
     }

@@ -61,7 +61,7 @@ async fn judge(stage: &Stage, case: &Value) -> Outcome {
 async fn no_invalid_instance_is_accepted_and_most_schemas_accept_their_valid_ones() {
     let source = ModelSource::pin("HuggingFaceTB/SmolLM2-135M-Instruct", false).await.unwrap();
     let tokenizer = source.fetch(Weights::Skipped).await.unwrap().config().with_file_name("tokenizer.json");
-    let stage = Stage::with_tokenizer(&fs::read_to_string(tokenizer).unwrap(), 2, "", false).await;
+    let stage = Stage::with_tokenizer(&fs::read_to_string(tokenizer).unwrap(), 2, "", false, 1).await;
     let lines =
         fs::read_to_string(Path::new(&env::var("WEFT_CORPUS").unwrap()).join("schemas/maskbench.jsonl"))
             .unwrap();

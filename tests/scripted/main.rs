@@ -4,6 +4,7 @@
 
 mod constraints;
 mod corpus;
+mod failover;
 mod isolation;
 mod model;
 mod protocols;

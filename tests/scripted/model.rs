@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tch::Tensor;
 use weft_compute::{
     Dtype,
@@ -21,12 +21,15 @@ use weft_compute::{
         cpu::{Cpu, InstructionSet},
     },
 };
-use weft_core::{TokenId, model::Tokenizer};
+use weft_core::{TokenId, blocks::BLOCK_TOKENS, model::Tokenizer};
 use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
 
 /// Scripts with an effect of their own.
 pub const BROKEN: &str = "(not a number)";
 pub const SLOW: TokenId = 1;
+pub const POISON: TokenId = 4;
+
+pub const CACHE_BLOCKS: usize = 1 << 16;
 
 const ON_SCRIPT: f32 = 30.0;
 const CLOSERS: [&str; 5] = ["}", "]", "\"", "0", "e"];
@@ -37,19 +40,25 @@ pub struct Reciter {
     eos: TokenId,
     ops: Cpu,
     overlaps: bool,
-    cache: HashMap<usize, TokenId>,
+    cache: Vec<TokenId>,
     logits: Vec<f32>,
     chosen: Vec<TokenId>,
     computed: Arc<AtomicUsize>,
+    fail_at: Arc<AtomicUsize>,
 }
 
 impl Reciter {
-    pub fn new(tokenizer: Tokenizer, eos: TokenId, overlaps: bool, computed: Arc<AtomicUsize>) -> Self {
+    pub fn new(
+        tokenizer: Tokenizer,
+        eos: TokenId,
+        overlaps: bool,
+        (computed, fail_at): (Arc<AtomicUsize>, Arc<AtomicUsize>),
+    ) -> Self {
         let tokens = 0..tokenizer.pieces().len() as TokenId;
         let by_spelling = tokens.map(|token| (tokenizer.spelling(token).to_vec(), token)).collect();
         let ops = Cpu::new(InstructionSet::available()[0], Dtype::F32, 1);
-        let (cache, logits, chosen) = Default::default();
-        Self { tokenizer, by_spelling, eos, ops, overlaps, cache, logits, chosen, computed }
+        let (cache, logits, chosen) = (vec![0; CACHE_BLOCKS * BLOCK_TOKENS], Vec::new(), Vec::new());
+        Self { tokenizer, by_spelling, eos, ops, overlaps, cache, logits, chosen, computed, fail_at }
     }
 
     fn predict(&self, context: &[u8]) -> Vec<f32> {
@@ -83,23 +92,28 @@ fn after<'a>(text: &'a [u8], marker: &str) -> Option<&'a [u8]> {
 
 impl Executor for Reciter {
     fn forward(&mut self, plan: &StepPlan) -> Result<()> {
-        self.computed.fetch_add(plan.tokens.len(), Ordering::Relaxed);
+        let before = self.computed.fetch_add(plan.tokens.len(), Ordering::Relaxed);
+        ensure!(
+            !(before..before + plan.tokens.len()).contains(&self.fail_at.load(Ordering::Relaxed)),
+            "failing as told"
+        );
+        ensure!(!plan.tokens.starts_with(&[POISON; 2]), "poisoned");
         if plan.tokens.contains(&SLOW) {
             std::thread::sleep(Duration::from_millis(20));
         }
         let mut tokens = plan.tokens.clone();
         plan.carried.iter().for_each(|carried| tokens[carried.index] = self.chosen[carried.row]);
-        for (copy, offset) in plan.copies.iter().flat_map(|copy| (0..16).map(move |offset| (copy, offset))) {
-            let token = self.cache.get(&(copy.from as usize * 16 + offset)).copied();
-            self.cache.insert(copy.to as usize * 16 + offset, token.unwrap_or(0));
+        for copy in &plan.copies {
+            let [from, to] = [copy.from, copy.to].map(|block| block as usize * BLOCK_TOKENS);
+            self.cache.copy_within(from..from + BLOCK_TOKENS, to);
         }
-        self.cache.extend(plan.slots().zip(tokens));
+        plan.slots().zip(tokens).for_each(|(slot, token)| self.cache[slot] = token);
         self.logits.clear();
         for chunk in &plan.chunks {
             for output in plan.outputs.iter().filter(|output| chunk.tokens.contains(output)) {
                 let slots = plan.slots_of(chunk, 0..chunk.position + output - chunk.tokens.start + 1);
                 let context: Vec<_> =
-                    slots.flat_map(|slot| self.tokenizer.spelling(self.cache[&slot])).copied().collect();
+                    slots.flat_map(|slot| self.tokenizer.spelling(self.cache[slot])).copied().collect();
                 self.logits.extend(self.predict(&context));
             }
         }

@@ -8,15 +8,16 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
+use weft_controller::Controller;
 use weft_core::{
-    cluster::{ModelSpec, Store},
+    cluster::{Key, ModelSpec, Store, Write},
     model::{ModelSource, Tokenizer},
     net,
 };
-use weft_engine::{EngineOptions, LoadedModel, Loader, Worker};
+use weft_engine::{LoadedModel, Loader, Worker};
 use weft_router::Router;
 
-use crate::model::Reciter;
+use crate::model::{CACHE_BLOCKS, Reciter};
 
 pub const EOS: &str = "<eos>";
 const SPECIAL: &str = r#"<eos> <other> <|channel> <channel|> <|think|> <|tool_call> <tool_call|> <|"|> <|channel|> <|message|>
@@ -27,6 +28,8 @@ pub struct Stage {
     pub tokenizer: Tokenizer,
     /// How many tokens the model has been given.
     pub computed: Arc<AtomicUsize>,
+    /// The worker that is given the token of this count fails.
+    pub fail_at: Arc<AtomicUsize>,
     client: reqwest::Client,
     _folder: TempDir,
 }
@@ -46,11 +49,21 @@ impl Stage {
     /// A bytewise model whose template ends a prompt with `ending`. A Jinja comment in that can hold the
     /// words by which protocols and formats are recognised.
     pub async fn new(ending: &str) -> Self {
-        let special: Vec<_> = SPECIAL.split_whitespace().collect();
-        Self::with_tokenizer(&Tokenizer::bytewise_json(&special), 256, ending, true).await
+        Self::with_workers(ending, 1).await
     }
 
-    pub async fn with_tokenizer(tokenizer_json: &str, eos: u32, ending: &str, overlaps: bool) -> Self {
+    pub async fn with_workers(ending: &str, workers: usize) -> Self {
+        let special: Vec<_> = SPECIAL.split_whitespace().collect();
+        Self::with_tokenizer(&Tokenizer::bytewise_json(&special), 256, ending, true, workers).await
+    }
+
+    pub async fn with_tokenizer(
+        tokenizer_json: &str,
+        eos: u32,
+        ending: &str,
+        overlaps: bool,
+        workers: usize,
+    ) -> Self {
         let (folder, tokenizer) = (TempDir::new().unwrap(), Tokenizer::from_json(tokenizer_json).unwrap());
         let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
         write("tokenizer.json", tokenizer_json);
@@ -61,37 +74,40 @@ impl Stage {
         write("chat_template.jinja", &format!("«{{{{ messages[-1].content }}}}»{ending}"));
 
         let computed = Arc::<AtomicUsize>::default();
-        let counter = computed.clone();
+        let fail_at = Arc::new(AtomicUsize::new(usize::MAX));
+        let counters = (computed.clone(), fail_at.clone());
         let loader: Loader = Arc::new(move |files, _| {
-            let executor = Box::new(Reciter::new(Tokenizer::read(files)?, eos, overlaps, counter.clone()));
+            let executor = Box::new(Reciter::new(Tokenizer::read(files)?, eos, overlaps, counters.clone()));
             Ok(LoadedModel {
                 executor,
-                cache_blocks: 1 << 16,
+                cache_blocks: CACHE_BLOCKS,
                 max_positions: 1 << 20,
                 prefill_chunk: 512,
                 abort: Box::new(|| ()),
             })
         });
         let source = ModelSource::pin(folder.path().to_str().unwrap(), false).await.unwrap();
-        let store = Store::default();
-        store.put_model(
-            "scripted".into(),
-            ModelSpec { source, replicas: 1, tensor_parallel: 1, blocked_phrases: Vec::new() },
-        );
+        let store = Store::in_memory().await;
+        let spec = ModelSpec { replicas: workers, ..ModelSpec::new(source) };
+        store.commit(&[], &[Write::put(Key::Model("scripted"), &spec)]).await.unwrap();
         let listen = async || net::listen("127.0.0.1", 0, "").await.unwrap();
-        let worker =
-            Worker { id: "worker".into(), store: store.clone(), loader, options: EngineOptions::default() };
-        tokio::spawn(worker.run(listen().await));
-        tokio::spawn(weft_controller::run(store.clone()));
+        for index in 0..workers {
+            let worker = Worker::new(index.to_string(), store.clone(), loader.clone());
+            tokio::spawn(worker.run(listen().await, CancellationToken::new()));
+        }
+        let controller = Controller::new(store.clone(), String::new());
+        tokio::spawn(async move { controller.run().await });
 
-        let (router, http) = (Router::new(&store, Default::default()), listen().await);
+        let (router, http) =
+            (Router::new(&store, Default::default(), Default::default(), Default::default()), listen().await);
         let url = format!("http://{}", http.local_addr().unwrap());
-        router.readiness().wait_for("scripted", 1).await.unwrap();
+        router.readiness().wait_for("scripted", workers).await.unwrap();
         tokio::spawn(router.serve(http, listen().await, CancellationToken::new()));
         Self {
             url,
             tokenizer,
             computed,
+            fail_at,
             client: reqwest::Client::builder().no_proxy().build().unwrap(),
             _folder: folder,
         }

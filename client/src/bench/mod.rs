@@ -17,7 +17,7 @@ use self::{
     target::Target,
     workload::{Shape, Workload},
 };
-use crate::connection::DEFAULT_URL;
+use crate::connection::{Credentials, DEFAULT_URL};
 
 #[derive(Debug, clap::Args)]
 pub struct Bench {
@@ -27,9 +27,8 @@ pub struct Bench {
     /// The model's name [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
-    /// Sent to an OpenAI-compatible server as a bearer token.
-    #[arg(long, hide_env_values = true)]
-    api_key: Option<String>,
+    #[command(flatten)]
+    credentials: Credentials,
     /// The workloads to run [default: all]
     #[arg(long, value_delimiter = ',')]
     workload: Vec<Workload>,
@@ -58,7 +57,7 @@ pub struct Bench {
 
 impl Bench {
     pub async fn run(self) -> Result<()> {
-        let target = Target::connect(&self.url, self.model.clone(), self.api_key.as_deref()).await?;
+        let target = Target::connect(&self.url, self.model.clone(), &self.credentials).await?;
         let seed = self.seed.unwrap_or_else(rand::random);
         let workloads = if self.workload.is_empty() { Workload::value_variants() } else { &self.workload };
         let requests =

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use eventsource_stream::Eventsource;
 use futures::TryStreamExt;
-use reqwest::header::{AUTHORIZATION, HeaderMap};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde_json::{Map, Value, json};
 use weft_proto::v1::{GenerateRequest, ListModelsRequest, Usage};
 
-use crate::connection::{self, Client, explain};
+use crate::connection::{self, Client, Credentials, explain};
 
 pub struct Target {
     pub model: String,
@@ -30,19 +30,22 @@ pub struct Timing {
 }
 
 impl Target {
-    pub async fn connect(url: &str, model: Option<String>, api_key: Option<&str>) -> Result<Self> {
+    pub async fn connect(url: &str, model: Option<String>, credentials: &Credentials) -> Result<Self> {
         let base = connection::with_scheme(url.trim_end_matches('/'));
         let api = if base.ends_with("/v1") {
-            let key = api_key
-                .map(|key| anyhow::Ok((AUTHORIZATION, format!("Bearer {key}").parse()?)))
-                .transpose()?;
+            let key =
+                credentials.api_key.as_ref().map(|key| HeaderValue::from_bytes(key.header())).transpose()?;
+            let headers = HeaderMap::from_iter(key.map(|key| (AUTHORIZATION, key)));
             // A connection that the server closed between waves would fail the next request.
-            let client = reqwest::Client::builder()
-                .default_headers(HeaderMap::from_iter(key))
-                .pool_max_idle_per_host(0);
+            let mut client = reqwest::Client::builder().default_headers(headers).pool_max_idle_per_host(0);
+            if let Some(path) = &credentials.tls_ca {
+                client = client.add_root_certificate(reqwest::Certificate::from_pem(
+                    weft_core::model::read_text(path)?.as_bytes(),
+                )?);
+            }
             Api::OpenAi { client: client.build()?, base }
         } else {
-            Api::Grpc(connection::connect(url).await?)
+            Api::Grpc(connection::connect(url, credentials).await?)
         };
         let model = match model {
             Some(model) => model,

@@ -4,6 +4,9 @@ mod records;
 mod store;
 
 pub use self::{
-    records::{Assignment, Capacity, Cluster, ModelSpec, WorkerId, WorkerRecord, WorkerState},
-    store::{Registration, Store},
+    records::{
+        Assignment, Capacity, Cluster, Devices, Incarnation, Key, Labels, Leader, ModelSpec, WorkerId,
+        WorkerRecord, WorkerState, check_name,
+    },
+    store::{Backend, Change, Condition, EtcdOptions, LeaseId, Memory, Registration, Snapshot, Store, Write},
 };

@@ -27,3 +27,19 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&read_text(path)?))
         .with_context(|| format!("cannot understand {}", path.display()))
 }
+
+/// Reads an operator's blocked phrases, one on each line.
+pub fn read_phrases(path: &Path) -> Result<Vec<String>> {
+    let text = read_text(path)?;
+    // Text saved as UTF-16 without a byte-order mark would read as phrases that never match.
+    anyhow::ensure!(!text.contains('\0'), "{} is not UTF-8 text", path.display());
+    let phrases: Vec<_> = text
+        .split(['\n', '\r'])
+        .map(str::trim)
+        .filter(|phrase| !phrase.is_empty())
+        .map(String::from)
+        .collect();
+    crate::request::check_blocked_phrases(&phrases)
+        .with_context(|| format!("cannot use {}", path.display()))?;
+    Ok(phrases)
+}

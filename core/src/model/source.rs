@@ -78,6 +78,23 @@ impl ModelSource {
         Ok(files)
     }
 
+    /// The size of the weights, without downloading them.
+    pub async fn weight_bytes(&self) -> Result<u64> {
+        let files = self.fetch(Weights::Skipped).await?;
+        if self.random_weights {
+            return Ok(0);
+        }
+        if Path::new(&self.location).is_absolute() {
+            return files.weights()?.iter().map(|path| Ok(fs::metadata(path)?.len())).sum();
+        }
+        let (repository, mut total) = (Repository::new(&self.location)?, 0);
+        repository.fetch_if_published(&self.revision, WEIGHTS_INDEX).await?;
+        for name in files.weight_names()? {
+            total += repository.size(&self.revision, &name).await?;
+        }
+        Ok(total)
+    }
+
     async fn download(&self, weights: Weights) -> Result<ModelFiles> {
         let repository = Repository::new(&self.location)?;
         let files = ModelFiles::at(&repository.snapshot(&self.revision));

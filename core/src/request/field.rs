@@ -111,3 +111,19 @@ pub fn check_strings(field: &str, strings: &[String]) -> Result<(), FieldError> 
         None => Ok(()),
     }
 }
+
+/// Checks an operator's list of phrases that replies must not contain.
+pub fn check_blocked_phrases(phrases: &[String]) -> Result<(), FieldError> {
+    const MAX_PHRASE_BYTES: usize = 1024;
+    /// They are part of a model's record, and etcd takes 1.5 MiB for one.
+    const MAX_TOTAL_BYTES: usize = 512 << 10;
+    let lengths = || phrases.iter().map(String::len);
+    if lengths().any(|length| !(1..=MAX_PHRASE_BYTES).contains(&length))
+        || lengths().sum::<usize>() > MAX_TOTAL_BYTES
+    {
+        let problem =
+            format!("must each have 1 to {MAX_PHRASE_BYTES} bytes, and at most {MAX_TOTAL_BYTES} together");
+        return Err(FieldError::new("blocked_phrases", problem));
+    }
+    Ok(())
+}

@@ -12,7 +12,7 @@ use weft_proto::{
 use self::field::{check_count, in_range};
 pub use self::{
     defaults::{Presets, fill_defaults},
-    field::{FieldError, check_strings, check_tokens},
+    field::{FieldError, check_blocked_phrases, check_strings, check_tokens},
     sampling::{Beams, Dry, Mirostat, MirostatMode, Penalties, Sampling, Truncation},
 };
 use crate::TokenId;

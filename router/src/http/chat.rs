@@ -9,13 +9,13 @@ use weft_core::request::{FieldError, alternatives};
 use weft_proto::v1::{Choice, GenerateRequest, TokenLogprob};
 
 use super::{
-    ApiError, Identified, RequestId,
+    ApiError,
     body::{Body, FromBody, Strict},
     message::{self, ToolCall},
     respond::{Format, respond, token_text},
     settings::{self, Delivery},
 };
-use crate::Router;
+use crate::{Router, caller::Caller};
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -46,7 +46,7 @@ impl FromBody for ChatCall {
 
 pub(super) async fn handle(
     State(router): State<Arc<Router>>,
-    Extension(RequestId(id)): Identified,
+    Extension(caller): Extension<Caller>,
     Strict(ChatCall(request, delivery)): Strict<ChatCall>,
 ) -> Result<Response, ApiError> {
     let format = ChatFormat {
@@ -54,7 +54,7 @@ pub(super) async fn handle(
         with_logprobs: request.logprobs.is_some(),
         calls: HashMap::new(),
     };
-    respond(&router, id, vec![router.prepare(request).await?], delivery, format).await
+    respond(&router, &caller, vec![router.prepare(request).await?], delivery, format).await
 }
 
 struct ChatFormat {

@@ -10,12 +10,12 @@ use weft_core::request::FieldError;
 use weft_proto::v1::{Choice, GenerateRequest, TokenLogprob};
 
 use super::{
-    ApiError, Identified, RequestId,
+    ApiError,
     body::{Body, FromBody, Strict},
     respond::{Format, respond, token_text},
     settings::{self, Delivery},
 };
-use crate::Router;
+use crate::{Router, caller::Caller};
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 /// The most choices of all prompts together.
@@ -83,7 +83,7 @@ impl FromBody for CompletionCall {
 
 pub(super) async fn handle(
     State(router): State<Arc<Router>>,
-    Extension(RequestId(id)): Identified,
+    Extension(caller): Extension<Caller>,
     Strict(CompletionCall { mut settings, prompts, echo, delivery }): Strict<CompletionCall>,
 ) -> Result<Response, ApiError> {
     let (mut prepared, mut echoes) = (Vec::new(), Vec::new());
@@ -109,7 +109,7 @@ pub(super) async fn handle(
         echoes,
         offsets: HashMap::new(),
     };
-    respond(&router, id, prepared, delivery, format).await
+    respond(&router, &caller, prepared, delivery, format).await
 }
 
 struct CompletionFormat {

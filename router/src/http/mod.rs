@@ -9,16 +9,16 @@ mod openapi;
 mod respond;
 mod settings;
 mod structure;
+mod tls;
 mod utility;
 
 use std::sync::Arc;
 
 use axum::{
-    Extension,
-    extract::{DefaultBodyLimit, Request},
-    http::{HeaderValue, Method, StatusCode, Uri},
+    extract::{DefaultBodyLimit, Request, State},
+    http::{HeaderValue, Method, StatusCode, Uri, header::AUTHORIZATION},
     middleware::{self, Next},
-    response::Response,
+    response::{IntoResponse, Response},
     routing::{get, post},
     serve::ListenerExt,
 };
@@ -26,17 +26,15 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use weft_core::net::MAX_MESSAGE_BYTES;
 
-use self::error::ApiError;
-use crate::{Router, reply::new_request_id};
-
-#[derive(Clone)]
-struct RequestId(String);
+use self::{error::ApiError, tls::TlsListener};
+use crate::{Router, caller::new_request_id};
 
 pub async fn serve(
     router: Arc<Router>,
     listener: TcpListener,
     stop: CancellationToken,
-) -> std::io::Result<()> {
+) -> anyhow::Result<()> {
+    let acceptor = router.tls.acceptor()?;
     let routes = axum::Router::new()
         .route("/v1/chat/completions", post(chat::handle))
         .route("/v1/completions", post(completions::handle))
@@ -59,20 +57,34 @@ pub async fn serve(
             )
         })
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
-        .layer(middleware::from_fn(identify))
+        .layer(middleware::from_fn_with_state(router.clone(), admit))
         .with_state(router);
     // Nagle's algorithm would hold streamed tokens back. A socket that refuses the option still works.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await
+    match acceptor {
+        Some(tls) => {
+            axum::serve(TlsListener::new(listener, tls), routes)
+                .with_graceful_shutdown(stop.cancelled_owned())
+                .await?
+        }
+        None => axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await?,
+    }
+    Ok(())
 }
 
-async fn identify(mut request: Request, next: Next) -> Response {
+/// Names each request, and checks its API key before its body is read. Probes carry no key.
+async fn admit(State(router): State<Arc<Router>>, mut request: Request, next: Next) -> Response {
     let id = new_request_id();
     let header = HeaderValue::from_str(&id).expect("an id is hexadecimal");
-    request.extensions_mut().insert(RequestId(id));
-    let mut response = next.run(request).await;
+    let key = request.headers().get(AUTHORIZATION).map_or(&b""[..], HeaderValue::as_bytes);
+    let mut response = match router.api_keys.admit(key, id) {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(_) if request.uri().path() == "/health" => next.run(request).await,
+        Err(refusal) => ApiError::from(refusal).into_response(),
+    };
     response.headers_mut().insert("x-request-id", header);
     response
 }
-
-type Identified = Extension<RequestId>;

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     Router,
+    caller::Caller,
     reply::{Reply, failure},
     request::Prepared,
 };
@@ -113,7 +114,7 @@ struct Writer<F> {
 
 pub async fn respond<F: Format>(
     router: &Router,
-    id: String,
+    caller: &Caller,
     prompts: Vec<Prepared>,
     delivery: Delivery,
     format: F,
@@ -124,7 +125,7 @@ pub async fn respond<F: Format>(
     }
     let writer = Writer {
         format,
-        id: format!("{}-{id}", F::ID_PREFIX),
+        id: format!("{}-{}", F::ID_PREFIX, caller.request_id),
         created: unix_time(),
         model: first.model.name.clone(),
         seed: first.seed(),
@@ -132,7 +133,7 @@ pub async fn respond<F: Format>(
         with_token_ids: delivery.token_ids,
         usages: BTreeMap::new(),
     };
-    let replies = try_join_all(prompts.into_iter().map(|prompt| router.start(id.clone(), prompt))).await?;
+    let replies = try_join_all(prompts.into_iter().map(|prompt| router.start(caller, prompt))).await?;
     let worker = HeaderValue::from_str(&replies[0].worker).ok().map(|worker| [("x-weft-worker", worker)]);
     let response = match delivery.stream {
         Some(options) => Sse::new(writer.events(replies, options).map(Ok::<_, Infallible>)).into_response(),

@@ -101,7 +101,7 @@ pub async fn model(
     State(router): State<Arc<Router>>,
     Path(name): Path<String>,
 ) -> Result<Json<Model>, ApiError> {
-    let (_, context_length) = router.catalog.find(&name)?;
+    let context_length = router.catalog.find(&name)?.context_length;
     Ok(Json(Model::new(name, context_length as u32)))
 }
 

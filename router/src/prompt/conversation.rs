@@ -9,6 +9,8 @@ use crate::tools::Toolbox;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
+const MAX_MESSAGES: usize = 4096;
+
 pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Vec<Value>,
@@ -21,6 +23,12 @@ impl Conversation {
         toolbox: Option<&Toolbox>,
         variables: Option<&str>,
     ) -> Result<Self, FieldError> {
+        if messages.len() > MAX_MESSAGES {
+            return Err(FieldError::new(
+                "messages",
+                format!("has {} entries, and the limit is {MAX_MESSAGES}", messages.len()),
+            ));
+        }
         let refuse = |problem: String| FieldError::new("chat_template_kwargs", problem);
         let variables: Map<_, _> = serde_json::from_str(variables.unwrap_or("{}"))
             .map_err(|error| refuse(format!("is not a JSON object: {error}")))?;

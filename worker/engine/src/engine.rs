@@ -1,10 +1,13 @@
 //! The step loop.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tonic::Status;
 
 use crate::{
+    CacheFeed,
     executor::{Executor, SampleRow, Samples},
     jobs::{Job, JobId, Submission},
     scheduler::{Limits, Output, Scheduler},
@@ -15,6 +18,7 @@ pub struct Engine {
     scheduler: Scheduler,
     jobs: FxHashMap<JobId, Job>,
     next_job: JobId,
+    feed: CacheFeed,
     /// The last step's samples, while the device is still computing them.
     in_flight: Option<(Vec<Output>, Samples)>,
 }
@@ -26,6 +30,7 @@ impl Engine {
             scheduler: Scheduler::new(limits),
             jobs: FxHashMap::default(),
             next_job: 0,
+            feed: CacheFeed::default(),
             in_flight: None,
         }
     }
@@ -33,18 +38,30 @@ impl Engine {
     pub fn submit(&mut self, submission: Submission) {
         self.jobs.insert(self.next_job, Job::start(self.next_job, submission, &mut self.scheduler));
         self.next_job += 1;
-        if let Some(shed) = self.scheduler.overflow().and_then(|id| self.jobs.remove(&id)) {
-            shed.refuse(
-                Status::resource_exhausted("the worker's queue is full; try again"),
-                &mut self.scheduler,
-            );
+        if let Some(job) = self.scheduler.overflow() {
+            self.shed(job, "the worker's queue is full; try again");
         }
+    }
+
+    fn shed(&mut self, job: JobId, reason: &str) {
+        if let Some(job) = self.jobs.remove(&job) {
+            job.refuse(Status::resource_exhausted(reason), &mut self.scheduler);
+        }
+    }
+
+    pub fn feed(&self) -> &CacheFeed {
+        &self.feed
     }
 
     /// Runs one step, and returns whether there was anything to do.
     pub fn step(&mut self) -> Result<bool> {
         self.tend_jobs();
+        for job in self.scheduler.overdue(Instant::now()) {
+            self.shed(job, "the request waited too long for its turn; try again");
+        }
         let (plan, outputs) = self.scheduler.plan();
+        // Before the step runs, so that the news reaches a router ahead of the step's tokens.
+        self.feed.publish(self.scheduler.take_cache_news());
         let has_work = !plan.tokens.is_empty();
         let had_samples = self.in_flight.is_some();
         if has_work {

@@ -4,6 +4,7 @@
 
 mod engine;
 pub mod executor;
+mod feed;
 mod guide;
 mod jobs;
 mod sampler;
@@ -14,6 +15,7 @@ mod worker;
 
 pub use self::{
     engine::Engine,
+    feed::CacheFeed,
     guide::{Compiler, Guide},
     jobs::{Events, Submission},
     scheduler::Limits,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use weft_core::{blocks::BLOCK_TOKENS, cluster::Capacity};
 
-use crate::{Engine, Limits, Submission, executor::Executor};
+use crate::{CacheFeed, Engine, Limits, Submission, executor::Executor};
 
 /// How often an engine whose jobs are all paused looks whether a reader has caught up.
 const PAUSED_POLL: Duration = Duration::from_millis(5);
@@ -26,6 +26,9 @@ pub struct EngineOptions {
     /// The most sequences that wait at a worker. Beyond it, the lowest priority is refused.
     #[arg(long, value_name = "N", default_value_t = Self::default().max_waiting)]
     pub max_waiting: NonZeroUsize,
+    /// A request that has not begun after waiting this long is refused.
+    #[arg(long, value_name = "SECONDS", default_value_t = Self::default().queue_timeout)]
+    pub queue_timeout: NonZeroU64,
     /// The most prompt tokens in one step [default: 256 on a CPU, 8192 on a GPU]
     #[arg(long, value_name = "TOKENS")]
     pub prefill_chunk: Option<NonZeroUsize>,
@@ -39,6 +42,7 @@ impl Default for EngineOptions {
         Self {
             max_sequences: const { NonZeroUsize::new(256).unwrap() },
             max_waiting: const { NonZeroUsize::new(2048).unwrap() },
+            queue_timeout: const { NonZeroU64::new(300).unwrap() },
             prefill_chunk: None,
             step_timeout: const { NonZeroU64::new(300).unwrap() },
         }
@@ -53,16 +57,17 @@ pub struct LoadedModel {
     /// How many prompt tokens a step should have on this device.
     pub prefill_chunk: usize,
     /// Makes ranks that wait for each other give up. It is called from another thread.
-    pub abort: Box<dyn Fn() + Send>,
+    pub abort: Box<dyn Fn() + Send + Sync>,
 }
 
 /// A running engine. Its thread ends when this and every clone of `inbox` are dropped.
 pub(crate) struct EngineThread {
     pub inbox: mpsc::Sender<Submission>,
     pub capacity: Capacity,
+    pub feed: CacheFeed,
     step_began: Arc<Mutex<Option<Instant>>>,
     step_timeout: Duration,
-    abort: Box<dyn Fn() + Send>,
+    abort: Box<dyn Fn() + Send + Sync>,
     ended: oneshot::Receiver<Result<()>>,
 }
 
@@ -82,13 +87,15 @@ impl EngineThread {
                 cache_blocks,
                 max_sequences: options.max_sequences.get(),
                 max_waiting: options.max_waiting.get(),
+                queue_timeout: Duration::from_secs(options.queue_timeout.get()),
                 prefill_chunk: options.prefill_chunk.map_or(prefill_chunk, NonZeroUsize::get),
             };
             let (inbox, submissions) = mpsc::channel();
             let (report_end, ended) = oneshot::channel();
-            let step_began = Arc::default();
+            let (engine, step_began) = (Engine::new(executor, limits), Arc::default());
             let _ = report_start.send(Ok(Self {
                 inbox,
+                feed: engine.feed().clone(),
                 capacity: Capacity {
                     cache_blocks,
                     context_length: max_positions.min(cache_blocks * BLOCK_TOKENS),
@@ -98,9 +105,16 @@ impl EngineThread {
                 abort,
                 ended,
             }));
-            let _ = report_end.send(run(Engine::new(executor, limits), &submissions, &step_began));
+            let _ = report_end.send(run(engine, &submissions, &step_began));
         })?;
         started.await.context("loading the model panicked")?
+    }
+
+    /// Waits until the thread has ended and freed the model, which it does once no inbox is left.
+    pub async fn stop(self) -> Result<()> {
+        drop(self.inbox);
+        let ended = tokio::time::timeout(self.step_timeout, self.ended).await;
+        ended.context("the engine did not stop within --step-timeout")?.context("the engine panicked")?
     }
 
     /// Waits until the engine fails, panics or is stuck in a step. An idle engine is healthy.

@@ -1,14 +1,18 @@
-//! A worker's life: it registers, loads what the controller assigns, and serves it.
+//! A worker's life: it registers, loads what the controller assigns, serves it, and drains.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokio::{net::TcpListener, sync::watch};
 use tokio_util::sync::CancellationToken;
+use tonic::service::interceptor::InterceptedService;
 use weft_core::{
-    cluster::{Assignment, Registration, Store, WorkerId, WorkerRecord, WorkerState},
+    cluster::{
+        Assignment, Cluster, Devices, Key, Labels, Registration, Store, WorkerId, WorkerRecord, WorkerState,
+    },
     model::{Metadata, ModelFiles, Tokenizer, Weights},
     net,
+    security::{ClusterAccess, ServerTls},
 };
 use weft_proto::internal::v1::worker_server::WorkerServer;
 
@@ -18,6 +22,13 @@ use crate::{
     thread::EngineThread,
 };
 
+/// How long streams that no other worker can take get to finish.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
+/// The wait after a failed load doubles from the first of these to the second.
+const LOAD_BACKOFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
+/// Time for the last events to leave the process.
+const FLUSH: Duration = Duration::from_millis(200);
+
 /// Puts a model on a worker's devices.
 pub type Loader = Arc<dyn Fn(&ModelFiles, &Assignment) -> Result<LoadedModel> + Send + Sync>;
 
@@ -26,89 +37,194 @@ pub struct Worker {
     pub store: Store,
     pub loader: Loader,
     pub options: EngineOptions,
+    pub devices: Devices,
+    pub zone: String,
+    pub labels: Labels,
+    /// The host and port at which routers reach it, if not those that it listens on.
+    pub advertised: Option<String>,
+    pub access: ClusterAccess,
+    pub tls: ServerTls,
 }
 
-type ServingSlot = watch::Sender<Option<Arc<Serving>>>;
+/// A running worker.
+struct Life {
+    worker: Worker,
+    record: WorkerRecord,
+    registration: Registration,
+    serving: watch::Sender<Option<Arc<Serving>>>,
+    engine: Option<EngineThread>,
+}
 
 impl Worker {
-    /// Serves until the engine fails. The process must then end: a half-dead group of ranks can't recover.
-    pub async fn run(self, listener: TcpListener) -> Result<()> {
-        let record = WorkerRecord { address: listener.local_addr()?.to_string(), state: WorkerState::Idle };
-        let registration = self.store.register(self.id.clone(), record);
-        let (slot, serving) = watch::channel(None);
+    /// A worker on this machine's CPU, with no zone, labels or credentials.
+    pub fn new(id: WorkerId, store: Store, loader: Loader) -> Self {
+        let (options, zone, labels, advertised, access, tls) = Default::default();
+        Self {
+            id,
+            store,
+            loader,
+            options,
+            devices: Devices::Cpu { memory: u64::MAX },
+            zone,
+            labels,
+            advertised,
+            access,
+            tls,
+        }
+    }
+
+    /// Serves until `stop`, and then drains. If the engine fails the process must end: a half-dead group
+    /// of ranks can't recover.
+    pub async fn run(self, listener: TcpListener, stop: CancellationToken) -> Result<()> {
+        let (listening, incarnation) = (listener.local_addr()?, rand::random());
+        let (serving, watched) = watch::channel(None);
         // A request carries its prompt and, when resumed, its reply.
-        let service = WorkerServer::new(WorkerService { serving })
+        let service = WorkerServer::new(WorkerService { incarnation, serving: watched })
             .max_decoding_message_size(2 * net::MAX_MESSAGE_BYTES);
-        let server = tonic::transport::Server::builder()
-            .max_concurrent_streams(u32::MAX)
+        let server = (self.tls.grpc_server()?.max_concurrent_streams(u32::MAX))
             // Routers cancel streams in bursts, which is no attack.
             .http2_max_pending_accept_reset_streams(Some(usize::MAX))
-            .serve_with_incoming(service, net::incoming(listener));
+            .add_service(tonic_health::server::health_reporter().1)
+            .add_service(InterceptedService::new(service, self.access.guard(listening)?))
+            .serve_with_incoming(net::incoming(listener));
+
+        let record = WorkerRecord {
+            incarnation,
+            url: format!(
+                "{}://{}",
+                self.tls.scheme(),
+                self.advertised.clone().unwrap_or_else(|| listening.to_string())
+            ),
+            devices: self.devices,
+            zone: self.zone.clone(),
+            labels: self.labels.clone(),
+            state: WorkerState::Idle,
+            is_leaving: false,
+        };
+        let registration = self.store.register(Key::Worker(&self.id), &record);
+        let life = Life { worker: self, record, registration, serving, engine: None };
         tokio::select! {
             served = server => served.context("the worker's gRPC server failed"),
-            error = self.follow_assignments(&registration, &slot) => {
-                Err(error.context(format!("worker {} failed", self.id)))
-            }
+            outcome = life.run(stop) => outcome,
         }
     }
+}
 
-    async fn follow_assignments(&self, registration: &Registration, slot: &ServingSlot) -> anyhow::Error {
-        let mut cluster = self.store.watch();
+impl Life {
+    async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let outcome = match stop.run_until_cancelled(self.obey()).await {
+            Some(Err(error)) => Err(error.context(format!("worker {} failed", self.worker.id))),
+            None => {
+                self.record.is_leaving = true;
+                self.registration.update(&self.record);
+                self.unload().await
+            }
+        };
+        self.cut_streams_off();
+        tokio::join!(self.registration.withdraw(), tokio::time::sleep(FLUSH));
+        outcome
+    }
+
+    async fn obey(&mut self) -> Result<Infallible> {
+        let (id, incarnation, mut cluster) =
+            (self.worker.id.clone(), self.record.incarnation, self.worker.store.watch());
+        let owner = |cluster: &Cluster| cluster.workers.get(&id).map(|record| record.incarnation);
+        cluster.wait_for(|cluster| owner(cluster) == Some(incarnation)).await?;
+        let mut held = None;
         loop {
-            let assignment = cluster.borrow_and_update().assignments.get(&self.id).cloned();
-            let reassigned =
-                cluster.wait_for(|cluster| cluster.assignments.get(&self.id) != assignment.as_ref());
-            tokio::select! {
-                _ = async { reassigned.await.is_ok() } => drop(slot.send_replace(None)),
-                error = self.hold(assignment.as_ref(), registration, slot) => return error,
-            }
+            let is_usurped = |cluster: &Cluster| owner(cluster).is_some_and(|owner| owner != incarnation);
+            let next_order = async {
+                let is_news = |cluster: &Cluster| {
+                    is_usurped(cluster) || cluster.assignments.get(&id).is_some_and(|new| *new != held)
+                };
+                let cluster = cluster.wait_for(is_news).await?;
+                if is_usurped(&cluster) {
+                    Err(anyhow!("another worker has registered with its --id"))
+                } else {
+                    Ok(cluster.assignments[&id].clone())
+                }
+            };
+            held = tokio::select! {
+                order = next_order => order?,
+                error = self.hold(held.as_ref()) => return Err(error),
+            };
+            self.unload().await?;
         }
     }
 
-    /// Returns only if a loaded model's engine fails. A failed load is reported in the worker's record.
-    async fn hold(
-        &self,
-        assignment: Option<&Assignment>,
-        registration: &Registration,
-        slot: &ServingSlot,
-    ) -> anyhow::Error {
+    fn report(&mut self, state: WorkerState) {
+        self.record.state = state;
+        self.registration.update(&self.record);
+    }
+
+    /// Returns only if a loaded model's engine fails. A failed load shows in the record, and is tried again.
+    async fn hold(&mut self, assignment: Option<&Assignment>) -> anyhow::Error {
         let Some(assignment) = assignment else {
-            registration.set_state(WorkerState::Idle);
+            self.report(WorkerState::Idle);
             return std::future::pending().await;
         };
-        registration.set_state(WorkerState::Loading(assignment.clone()));
-        match self.load(assignment).await {
-            Ok((mut engine, serving)) => {
-                let _cut_streams_off = serving.stopped.clone().drop_guard();
-                slot.send_replace(Some(Arc::new(serving)));
-                registration.set_state(WorkerState::Ready(assignment.clone(), engine.capacity));
-                engine.failure().await
+        self.report(WorkerState::Loading(assignment.clone()));
+        let mut backoff = LOAD_BACKOFF.0;
+        let (engine, serving) = loop {
+            match self.load(assignment).await {
+                Ok(loaded) => break loaded,
+                Err(error) => self.report(WorkerState::Failed(assignment.clone(), format!("{error:#}"))),
             }
-            Err(error) => {
-                registration.set_state(WorkerState::Failed(assignment.clone(), format!("{error:#}")));
-                std::future::pending().await
-            }
-        }
+            tokio::time::sleep(backoff).await;
+            backoff = LOAD_BACKOFF.1.min(2 * backoff);
+        };
+        self.serving.send_replace(Some(Arc::new(serving)));
+        self.report(WorkerState::Ready(assignment.clone(), engine.capacity));
+        self.engine.insert(engine).failure().await
     }
 
     async fn load(&self, assignment: &Assignment) -> Result<(EngineThread, Serving)> {
         let files = assignment.source.fetch(Weights::Needed).await?;
         let load = {
-            let (loader, files, assignment) = (self.loader.clone(), files.clone(), assignment.clone());
+            let (loader, files, assignment) = (self.worker.loader.clone(), files.clone(), assignment.clone());
             move || loader(&files, &assignment)
         };
         let text = tokio::task::spawn_blocking(move || {
             let tokenizer = Tokenizer::read(&files)?;
             anyhow::Ok((Metadata::read(&files, &tokenizer)?, tokenizer))
         });
-        let engine = EngineThread::spawn(load, self.options).await?;
+        let engine = EngineThread::spawn(load, self.worker.options).await?;
         let (metadata, tokenizer) = text.await??;
+        let stopped = CancellationToken::new();
         let serving = Serving {
             revision: assignment.source.revision.clone(),
             compiler: Compiler::new(Arc::new(tokenizer), metadata.limits(engine.capacity.context_length)),
             inbox: engine.inbox.clone(),
-            stopped: CancellationToken::new(),
+            feed: engine.feed.clone(),
+            open_streams: Default::default(),
+            draining: stopped.child_token(),
+            stopped,
         };
         Ok((engine, serving))
+    }
+
+    /// Sends the routers away, waits for the streams that stay, and frees the model's memory.
+    async fn unload(&mut self) -> Result<()> {
+        let Some((serving, engine)) = self.serving.borrow().clone().zip(self.engine.as_mut()) else {
+            return Ok(());
+        };
+        tracing::info!("draining {} streams", serving.open_streams.len());
+        serving.draining.cancel();
+        serving.open_streams.close();
+        tokio::select! {
+            _ = tokio::time::timeout(DRAIN_PATIENCE, serving.open_streams.wait()) => drop(serving),
+            error = engine.failure() => return Err(error),
+        }
+        self.cut_streams_off();
+        match self.engine.take() {
+            Some(engine) => engine.stop().await,
+            None => Ok(()),
+        }
+    }
+
+    fn cut_streams_off(&self) {
+        if let Some(serving) = self.serving.send_replace(None) {
+            serving.stopped.cancel();
+        }
     }
 }

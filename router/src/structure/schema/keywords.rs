@@ -13,7 +13,7 @@ impl<'a> Rewriter<'a> {
     pub(super) fn keywords(&mut self, schema: &'a Value, place: &Place) -> Result<Value, Problem> {
         let mut kept = Map::new();
         // What other keywords turn into. All of it must hold too.
-        let mut conjuncts = Vec::new();
+        let (mut conjuncts, mut tag) = (Vec::new(), None);
         for (keyword, value) in place.object(schema)? {
             let here = &place.at(keyword);
             if let Some(rewritten) = self.kept_keyword(keyword, value, here)? {
@@ -27,6 +27,10 @@ impl<'a> Rewriter<'a> {
                 "if" => conjuncts.push(self.conditional(schema, place)?),
                 "dependencies" | "dependentRequired" | "dependentSchemas" => {
                     conjuncts.extend(self.dependencies(value, here)?);
+                }
+                // OpenAPI's keyword, which Pydantic writes and relies on even where the tag has a default.
+                "discriminator" if value["propertyName"].is_string() => {
+                    tag = Some(json!({"required": [value["propertyName"]]}));
                 }
                 "format" => conjuncts.extend(format(value, here)?),
                 "propertyNames" => conjuncts.extend(self.property_names(value, here)?),
@@ -50,6 +54,7 @@ impl<'a> Rewriter<'a> {
                 _ => {}
             }
         }
+        conjuncts.extend(tag);
         if !conjuncts.is_empty() {
             kept.insert("allOf".into(), conjuncts.into());
         }

@@ -47,6 +47,10 @@ impl Cpus {
         Ok(cpus)
     }
 
+    pub fn inventory(&self) -> weft_core::cluster::Devices {
+        weft_core::cluster::Devices::Cpu { memory: self.memory }
+    }
+
     pub fn load(&self, order: Order) -> Result<LoadedModel> {
         let dtype = order.dtype;
         #[cfg(target_arch = "x86_64")]

@@ -35,6 +35,13 @@ impl Gpus {
         Ok(Self { libraries, cards, options, workers })
     }
 
+    pub fn inventory(&self) -> Result<weft_core::cluster::Devices> {
+        Ok(weft_core::cluster::Devices::Gpus {
+            count: if self.options.share_gpu { usize::MAX } else { self.cards.len() },
+            memory_each: least_free(&self.cards)?,
+        })
+    }
+
     pub fn load(&self, worker: usize, order: Order) -> Result<LoadedModel> {
         let (dtype, heads, cards) = (order.dtype, order.config.heads, self.cards_of(worker, order.ranks)?);
         if self.options.kernels == Kernels::Reference {
@@ -89,8 +96,7 @@ impl Gpus {
 
     /// All ranks have the same number of blocks, so the fullest card decides.
     fn room(&self, order: &Order, cards: &[Card]) -> Result<Room> {
-        let free =
-            cards.iter().try_fold(u64::MAX, |least, card| card.free_memory().map(|free| least.min(free)))?;
+        let free = least_free(cards)?;
         let tenants = if self.options.share_gpu { self.workers * order.ranks } else { 1 };
         Ok(Room::EachGpu(
             (free / tenants as u64).saturating_sub(memory::gpu_workspace(&order.config, order.dtype)),
@@ -110,4 +116,8 @@ impl Gpus {
             .map(|member| -> Link { Box::new(move |stream| Box::new(Nccl { member, stream })) });
         Ok((links.collect(), Abort::new(abort)))
     }
+}
+
+fn least_free(cards: &[Card]) -> Result<u64> {
+    cards.iter().try_fold(u64::MAX, |least, card| card.free_memory().map(|free| least.min(free)))
 }

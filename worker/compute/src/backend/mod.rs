@@ -8,7 +8,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
-use weft_core::{blocks::BLOCK_TOKENS, cluster::Assignment, model::ModelFiles};
+use weft_core::{
+    blocks::BLOCK_TOKENS,
+    cluster::{self, Assignment},
+    model::ModelFiles,
+};
 use weft_engine::LoadedModel;
 
 pub use self::options::{DeviceChoice, DeviceOptions};
@@ -67,6 +71,14 @@ impl Backend {
             Discovery::None(reason) => Devices::Cpus(Cpus::new(reason, options, workers)?),
         };
         Ok(Self { options, devices })
+    }
+
+    /// What a worker tells the controller of its devices.
+    pub fn inventory(&self) -> Result<cluster::Devices> {
+        match &self.devices {
+            Devices::Cpus(cpus) => Ok(cpus.inventory()),
+            Devices::Gpus(gpus) => gpus.inventory(),
+        }
     }
 
     /// Rank 0 stays on the calling thread.

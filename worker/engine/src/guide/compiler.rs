@@ -155,11 +155,10 @@ fn spell(options: &[String], vocabulary: &TokEnv) -> Result<Path, String> {
     Ok(Path::start(options.iter().map(spell).collect::<Result<Vec<_>, _>>()?))
 }
 
-/// llguidance quotes the grammar after its message, and the grammar is often one that Weft wrote.
+/// llguidance quotes the grammar after its message. A schema's grammar is Weft's own, and no help to the caller.
 fn explain(error: anyhow::Error) -> String {
-    let is_quote = |line: &&str| {
-        line.trim_start().trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with('|')
-    };
-    let message = error.to_string().lines().filter(|line| !is_quote(line)).collect::<Vec<_>>().join("\n");
-    format!("cannot be compiled: {message:.MAX_ERROR_CHARACTERS$}")
+    let message = error.to_string();
+    let cause =
+        message.split_once("failed to compile JSON schema: ").and_then(|(_, cause)| cause.lines().next());
+    format!("cannot be compiled: {:.MAX_ERROR_CHARACTERS$}", cause.unwrap_or(&message))
 }

@@ -81,7 +81,10 @@ impl Submission {
         let first_output = unscored.map_or(tokens.len(), |scoring| scoring.first_token) - 1;
         // A beam samples once and is then forked.
         let max_length = prompt.len() + if sampling.beams.is_some() { 1 } else { ending.max_tokens };
-        let sequence = Sequence::new(tokens, first_output, max_length, root, *priority, Instant::now());
+        let mut sequence = Sequence::new(tokens, first_output, max_length, root, *priority, Instant::now());
+        if !progress.generated.is_empty() {
+            sequence.mark_begun();
+        }
         let generation = Arc::new(generation);
         let sampler = Sampler::new(generation.clone(), compiler)?;
         let (sender, events) = mpsc::channel(MAX_BACKLOG + BACKLOG_RESERVE);

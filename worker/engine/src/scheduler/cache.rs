@@ -18,19 +18,22 @@ pub struct BlockPool {
     evictable: BTreeMap<u64, BlockId>,
     by_hash: FxHashMap<BlockHash, BlockId>,
     clock: u64,
+    /// Landmarks that came or went since routers were last told.
+    touched: Vec<BlockHash>,
 }
 
 #[derive(Default)]
 struct Block {
     holders: u32,
     hash: Option<BlockHash>,
+    is_landmark: bool,
     released_at: u64,
 }
 
 impl BlockPool {
     pub fn new(capacity: usize) -> Self {
         let (blocks, empty, evictable, by_hash) = Default::default();
-        Self { capacity, blocks, empty, evictable, by_hash, clock: 0 }
+        Self { capacity, blocks, empty, evictable, by_hash, clock: 0, touched: Vec::new() }
     }
 
     /// How many blocks no sequence holds.
@@ -55,6 +58,7 @@ impl BlockPool {
         let (_, id) = self.evictable.pop_first()?;
         let hash = self.blocks[id as usize].hash.take().expect("only findable blocks are evictable");
         self.by_hash.remove(&hash);
+        self.touched.extend(self.blocks[id as usize].is_landmark.then_some(hash));
         Some(id)
     }
 
@@ -78,10 +82,17 @@ impl BlockPool {
     }
 
     /// Makes a full block findable, unless another with the same content already is.
-    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash, is_landmark: bool) {
         if *self.by_hash.entry(hash).or_insert(id) == id {
-            self.blocks[id as usize].hash = Some(hash);
+            let block = &mut self.blocks[id as usize];
+            (block.hash, block.is_landmark) = (Some(hash), is_landmark);
+            self.touched.extend(is_landmark.then_some(hash));
         }
+    }
+
+    /// The landmarks that came or went since the last call, each with whether it is held now.
+    pub fn take_news(&mut self) -> Vec<(BlockHash, bool)> {
+        self.touched.drain(..).map(|hash| (hash, self.by_hash.contains_key(&hash))).collect()
     }
 
     /// Lets go of a sequence's blocks from the last, so that a prefix outlives what follows it.
@@ -111,9 +122,9 @@ mod tests {
     fn the_least_recently_used_leaf_goes_first() {
         let mut pool = BlockPool::new(4);
         let mut cache = |revision| {
-            let hashes: Vec<_> = BlockHash::root(revision).chain(&[0; 32]).collect();
+            let hashes: Vec<_> = BlockHash::root(revision, b"").chain(&[0; 32]).collect();
             let ids: Vec<_> = hashes.iter().map(|_| pool.allocate().unwrap()).collect();
-            ids.iter().zip(&hashes).for_each(|(&id, &hash)| pool.publish(id, hash));
+            ids.iter().zip(&hashes).for_each(|(&id, &hash)| pool.publish(id, hash, true));
             pool.release(&ids);
             hashes
         };

@@ -4,10 +4,13 @@ mod cache;
 mod planning;
 mod sequence;
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use rustc_hash::FxHashMap;
-use weft_core::TokenId;
+use weft_core::{TokenId, blocks::BlockHash};
 
 use self::cache::BlockPool;
 pub use self::{planning::Output, sequence::Sequence};
@@ -22,6 +25,8 @@ pub struct Limits {
     pub max_sequences: usize,
     /// The most sequences that wait. Beyond it, the one of least standing is shed.
     pub max_waiting: usize,
+    /// The longest that a sequence waits for its first step before it is shed.
+    pub queue_timeout: Duration,
     /// The most prompt tokens in a step. It bounds the pause that a long prompt gives running streams.
     pub prefill_chunk: usize,
 }
@@ -97,9 +102,23 @@ impl Scheduler {
         if self.waiting.len() <= self.limits.max_waiting {
             return None;
         }
-        let fresh =
-            self.waiting.iter().map(|&(_, id)| self.get(id)).filter(|one| one.cached_tokens.is_none());
-        fresh.min_by_key(|sequence| sequence.standing()).map(|sequence| sequence.job)
+        self.unbegun().min_by_key(|sequence| sequence.standing()).map(|sequence| sequence.job)
+    }
+
+    /// The jobs that have waited too long to begin.
+    pub fn overdue(&self, now: Instant) -> Vec<JobId> {
+        self.unbegun()
+            .filter(|one| now.duration_since(one.arrived) > self.limits.queue_timeout)
+            .map(|one| one.job)
+            .collect()
+    }
+
+    fn unbegun(&self) -> impl Iterator<Item = &Sequence> {
+        self.waiting.iter().map(|&(_, id)| self.get(id)).filter(|sequence| sequence.cached_tokens.is_none())
+    }
+
+    pub fn take_cache_news(&mut self) -> Vec<(BlockHash, bool)> {
+        self.pool.take_news()
     }
 
     pub fn available_blocks(&self) -> usize {

@@ -7,7 +7,7 @@ use std::{
 
 use weft_core::{
     TokenId,
-    blocks::{BLOCK_TOKENS, BlockHash},
+    blocks::{BLOCK_TOKENS, BlockHash, is_landmark},
     request::Priority,
 };
 
@@ -23,7 +23,7 @@ const HEAD_START: Duration = Duration::from_secs(30);
 pub struct Sequence {
     pub(super) job: JobId,
     pub(super) priority: Priority,
-    arrived: Instant,
+    pub(super) arrived: Instant,
     pub(super) tokens: Vec<TokenId>,
     /// No token is sampled beyond this length.
     pub(super) max_length: usize,
@@ -81,6 +81,11 @@ impl Sequence {
         self.cached_tokens.unwrap_or(0)
     }
 
+    /// Keeps a resumed stream from being shed, since its client already has part of a reply.
+    pub fn mark_begun(&mut self) {
+        self.cached_tokens.get_or_insert(0);
+    }
+
     /// The order of admission.
     pub(super) fn due(&self) -> Instant {
         self.arrived + HEAD_START * (Priority::Critical as u32 - self.priority as u32)
@@ -130,7 +135,7 @@ impl Sequence {
     pub(super) fn publish(&mut self, pool: &mut BlockPool) {
         let full = self.hashes.len().min(self.computed / BLOCK_TOKENS);
         for index in self.published..full {
-            pool.publish(self.blocks[index], self.hashes[index]);
+            pool.publish(self.blocks[index], self.hashes[index], is_landmark(index));
         }
         self.published = full;
     }
@@ -150,8 +155,15 @@ mod tests {
     fn low_priority_is_overtaken_only_for_a_while() {
         let start = Instant::now();
         let due = |priority, seconds| {
-            Sequence::new(vec![0], 0, 2, BlockHash::root(""), priority, start + Duration::from_secs(seconds))
-                .due()
+            Sequence::new(
+                vec![0],
+                0,
+                2,
+                BlockHash::root("", b""),
+                priority,
+                start + Duration::from_secs(seconds),
+            )
+            .due()
         };
         assert!(due(Priority::Critical, 89) < due(Priority::Low, 0));
         assert!(due(Priority::Low, 0) < due(Priority::Critical, 91));

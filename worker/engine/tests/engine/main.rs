@@ -172,3 +172,11 @@ fn a_full_queue_sheds_the_lowest_priority() {
     let shed = Some(Code::ResourceExhausted);
     assert_eq!(readers.map(|reader| reader.refusal), [None, shed, None, shed]);
 }
+
+#[test]
+fn a_request_that_waits_too_long_is_shed_but_a_resumed_one_is_not() {
+    let mut rig = Rig::new(Limits { queue_timeout: std::time::Duration::ZERO, ..ROOMY }, false);
+    let fresh = request(0..5, 4, json!({}));
+    assert_eq!(rig.run(&fresh).refusal, Some(Code::ResourceExhausted));
+    assert_eq!(rig.run(&RunRequest { generated: vec![1], ..fresh }).tokens().len(), 3);
+}

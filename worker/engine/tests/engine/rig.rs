@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     rc::Rc,
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use serde_json::Value;
@@ -28,8 +29,13 @@ static COMPILER: LazyLock<Compiler> = LazyLock::new(|| {
     Compiler::new(Arc::new(Tokenizer::bytewise(&[])), model)
 });
 
-pub const ROOMY: Limits =
-    Limits { cache_blocks: 1000, max_sequences: 64, max_waiting: 1000, prefill_chunk: 512 };
+pub const ROOMY: Limits = Limits {
+    cache_blocks: 1000,
+    max_sequences: 64,
+    max_waiting: 1000,
+    queue_timeout: Duration::MAX,
+    prefill_chunk: 512,
+};
 
 pub struct Rig {
     pub engine: Engine,
@@ -73,7 +79,7 @@ impl Rig {
     pub fn submit(&mut self, request: &RunRequest) -> Reader {
         let generation = Generation::parse(request, COMPILER.model()).unwrap();
         let (submission, channel) =
-            Submission::new(generation, BlockHash::root(self.revision), &COMPILER).unwrap();
+            Submission::new(generation, BlockHash::root(self.revision, &request.salt), &COMPILER).unwrap();
         self.engine.submit(submission);
         Reader { channel, events: Vec::new(), refusal: None, is_done: false }
     }

@@ -1,0 +1,188 @@
+//! Credentials and TLS.
+
+use std::{
+    fmt,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+use tonic::{
+    Request, Status,
+    metadata::{AsciiMetadataValue, MetadataMap},
+    service::Interceptor,
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig},
+};
+
+use crate::model::read_text;
+
+pub const AUTHORIZATION: &str = "authorization";
+
+/// A bearer token. It never shows in a log.
+#[derive(Clone)]
+pub struct Secret(AsciiMetadataValue);
+
+/// Adds a secret to outgoing calls.
+#[derive(Clone)]
+pub struct Presenting(pub Option<Secret>);
+
+/// Demands a secret of incoming calls.
+#[derive(Clone)]
+pub struct Demanding(Option<blake3::Hash>);
+
+/// How a role protects its own ports.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Security")]
+pub struct ServerTls {
+    /// Serves TLS with this certificate chain.
+    #[arg(long, value_name = "PEM", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key.
+    #[arg(long, value_name = "PEM", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+/// How a role, or an operator, is let in by another role.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Security")]
+pub struct ClusterAccess {
+    /// The secret that routers, workers, controllers and operators share.
+    #[arg(long, value_name = "SECRET", hide_env_values = true, value_parser = Secret::new)]
+    pub cluster_token: Option<Secret>,
+    /// The authority that signed the other roles' certificates [default: the system's]
+    #[arg(long, value_name = "PEM")]
+    pub tls_ca: Option<PathBuf>,
+}
+
+impl Secret {
+    pub fn new(text: &str) -> Result<Self> {
+        // A secret that was read from a file usually ends in a newline.
+        let text = text.trim();
+        ensure!(
+            !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
+            "a secret must be ASCII without spaces"
+        );
+        let mut header: AsciiMetadataValue = format!("Bearer {text}").parse()?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+
+    pub fn random() -> Self {
+        Self::new(&format!("{:032x}", rand::random::<u128>())).expect("digits are ASCII")
+    }
+
+    pub fn header(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("(secret)")
+    }
+}
+
+/// Stands for the secret in an Authorization header. Digests are compared in constant time.
+pub fn digest(header: &[u8]) -> blake3::Hash {
+    let (scheme, secret) = header.split_at_checked("Bearer ".len()).unwrap_or_default();
+    let secret = if scheme.eq_ignore_ascii_case(b"Bearer ") { secret } else { b"" };
+    blake3::derive_key("weft credential", secret).into()
+}
+
+pub fn presented(metadata: &MetadataMap) -> &[u8] {
+    metadata.get(AUTHORIZATION).map_or(b"", |header| header.as_bytes())
+}
+
+impl Interceptor for Presenting {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(Secret(header)) = &self.0 {
+            request.metadata_mut().insert(AUTHORIZATION, header.clone());
+        }
+        Ok(request)
+    }
+}
+
+impl Interceptor for Demanding {
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        if self.0.is_some_and(|expected| expected != digest(presented(request.metadata()))) {
+            return Err(Status::unauthenticated(
+                "the cluster token is missing or wrong; see --cluster-token",
+            ));
+        }
+        Ok(request)
+    }
+}
+
+impl ClusterAccess {
+    /// The guard for an internal service, which only loopback may do without.
+    pub fn guard(&self, listening: SocketAddr) -> Result<Demanding> {
+        ensure!(
+            self.cluster_token.is_some() || listening.ip().is_loopback(),
+            "--host {} can be reached from other machines, so it needs --cluster-token",
+            listening.ip()
+        );
+        Ok(Demanding(self.cluster_token.as_ref().map(|secret| digest(secret.header()))))
+    }
+}
+
+impl ServerTls {
+    pub fn scheme(&self) -> &'static str {
+        if self.tls_cert.is_some() { "https" } else { "http" }
+    }
+
+    fn pems(&self) -> Result<Option<(String, String)>> {
+        let paths = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
+        paths.map(|(certificate, key)| Ok((read_text(certificate)?, read_text(key)?))).transpose()
+    }
+
+    pub fn grpc_server(&self) -> Result<Server> {
+        let Some((certificate, key)) = self.pems()? else { return Ok(Server::builder()) };
+        let config = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
+        Server::builder().tls_config(config).context(UNUSABLE_IDENTITY)
+    }
+
+    pub fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
+        let build = |(certificate, key): (String, String)| {
+            let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>()?;
+            let key = PrivateKeyDer::from_pem_slice(key.as_bytes())?;
+            anyhow::Ok(
+                Arc::new(
+                    ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+                        .with_safe_default_protocol_versions()?
+                        .with_no_client_auth()
+                        .with_single_cert(chain, key)?,
+                )
+                .into(),
+            )
+        };
+        self.pems()?.map(build).transpose().context(UNUSABLE_IDENTITY)
+    }
+}
+
+const UNUSABLE_IDENTITY: &str = "--tls-cert and --tls-key are not a PEM certificate and its key";
+
+pub fn trusting(authority: Option<&Path>) -> Result<ClientTlsConfig> {
+    let Some(path) = authority else { return Ok(ClientTlsConfig::new().with_native_roots()) };
+    let pem = read_text(path)?;
+    ensure!(
+        CertificateDer::from_pem_slice(pem.as_bytes()).is_ok(),
+        "{} has no PEM certificate",
+        path.display()
+    );
+    Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
+}
+
+/// A gRPC server's address, with TLS if the URL is https.
+pub fn endpoint(url: &str, authority: Option<&Path>) -> Result<Endpoint> {
+    let endpoint = Endpoint::from_shared(url.to_owned()).map_err(|_| anyhow!("{url} is not a URL"))?;
+    if url.starts_with("https://") { Ok(endpoint.tls_config(trusting(authority)?)?) } else { Ok(endpoint) }
+}

@@ -1,0 +1,30 @@
+//! The router's settings.
+
+use std::num::NonZeroU32;
+
+use weft_core::security::{Secret, ServerTls};
+
+use crate::Policy;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct RouterOptions {
+    /// How a worker is chosen. The other policies are there for comparison.
+    #[arg(long, default_value = "prefix", help_heading = "Policy")]
+    pub routing: Policy,
+    /// The most choices that are generated at once. Beyond it, requests are refused.
+    #[arg(long, value_name = "N", default_value_t = Self::default().max_streams, help_heading = "Policy")]
+    pub max_streams: NonZeroU32,
+    /// The keys that clients must send as bearer tokens. Each has a prefix cache of its own.
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',', value_parser = Secret::new)]
+    #[arg(hide_env_values = true, help_heading = "Security")]
+    pub api_keys: Vec<Secret>,
+    #[command(flatten)]
+    pub tls: ServerTls,
+}
+
+impl Default for RouterOptions {
+    fn default() -> Self {
+        let (routing, api_keys, tls) = Default::default();
+        Self { routing, max_streams: const { NonZeroU32::new(8192).unwrap() }, api_keys, tls }
+    }
+}
