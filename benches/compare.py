@@ -53,11 +53,22 @@ def serving(command: str) -> Iterator[tuple[str, float]]:
         server.wait()
 
 
-def measure(command: str, bench_flags: list[str]) -> dict[str, float]:
-    with serving(command) as (url, startup):
-        report = subprocess.check_output([WEFT, "bench", "--url", url, "--json", *bench_flags])
-    print(report.decode(), f"ready in {startup:.1f} s", file=sys.stderr)
-    return {one["workload"]: one["tokens_per_second"] for one in json.loads(report)["workloads"]}
+def measure(command: str, workloads: list[str], bench_flags: list[str]) -> dict[str, float]:
+    """Tokens a second for each workload. One that the server fails counts as 0, and the server is restarted."""
+    rates: dict[str, float] = {}
+    while len(rates) < len(workloads):
+        with serving(command) as (url, startup):
+            print(f"ready in {startup:.1f} s: {command}", file=sys.stderr)
+            for workload in workloads[len(rates) :]:
+                arguments = ["bench", "--url", url, "--json", "--workload", workload, *bench_flags]
+                bench = subprocess.run([str(WEFT), *arguments], stdout=subprocess.PIPE, text=True)
+                print(bench.stdout, end="", file=sys.stderr)
+                rates[workload] = (
+                    0 if bench.returncode else json.loads(bench.stdout)["workloads"][0]["tokens_per_second"]
+                )
+                if bench.returncode:
+                    break
+    return rates
 
 
 def main() -> None:
@@ -69,14 +80,16 @@ def main() -> None:
     parser.add_argument("--workload", default="single,batch,shared,json,prefill")
     options = parser.parse_args()
 
-    flags = ["--seed", "1", "--runs", options.runs, "--workload", options.workload]
+    flags, workloads = ["--seed", "1", "--runs", options.runs], options.workload.split(",")
     weft = f"{WEFT} serve {options.model} --dtype bf16 --threads {options.threads} --http-port {{port}} --grpc-port 0"
-    own = measure(weft, flags)
-    peers = {name: measure(command, flags) for name, command in (peer.split("=", 1) for peer in options.peers)}
+    own = measure(weft, workloads, flags)
+    peers = {
+        name: measure(command, workloads, flags) for name, command in (peer.split("=", 1) for peer in options.peers)
+    }
 
     print("| Tokens a second | " + " | ".join(own) + " |\n|---|" + "---:|" * len(own))
     for name, rates in {"Weft": own, **peers}.items():
-        print(f"| {name} | " + " | ".join(f"{rate:.0f}" for rate in rates.values()) + " |")
+        print(f"| {name} | " + " | ".join(f"{rate:.0f}" if rate else "failed" for rate in rates.values()) + " |")
     ratios = (rate / max(rates[workload] for rates in peers.values()) for workload, rate in own.items())
     print("| Weft over the better peer | " + " | ".join(f"{ratio:.2f}x" for ratio in ratios) + " |")
 

@@ -57,8 +57,18 @@ def test_a_reply_can_be_sent_back_as_the_client_holds_it(server):
 def test_usage_comes_last_or_all_along(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = server.events(CHAT, {"messages": QUESTION, "max_tokens": 3, "stream_options": options})
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [0, 1, 2, 3, 3]
     assert chunks[-1]["choices"] == [] and chunks[0]["choices"][0]["delta"]["role"] == "assistant"
+
+
+def test_the_clients_stream_helper_joins_several_choices(server):
+    request = {"model": "smol", "messages": QUESTION, "n": 6, "seed": 3, "max_tokens": 3, "logprobs": True}
+    with server.openai.chat.completions.stream(**request) as stream:
+        joined = stream.get_final_completion().choices
+    whole = server.openai.chat.completions.create(**request).choices
+    assert [(one.message.content, one.logprobs.content) for one in joined] == [
+        (one.message.content, one.logprobs.content) for one in whole
+    ]
 
 
 def test_grpc_names_each_way_of_ending(server):

@@ -154,7 +154,7 @@ def test_a_cluster_with_every_credential(tmp_path, tiny):
 
         def post(api_key):
             request = urllib.request.Request(
-                f"{router.url}/v1/completions", json.dumps({"prompt": "private " * 9}).encode()
+                f"{router.url}/v1/completions", json.dumps({"prompt": "diaries " * 9}).encode()
             )
             request.add_header("Authorization", f"Bearer {api_key}")
             try:
@@ -166,6 +166,9 @@ def test_a_cluster_with_every_credential(tmp_path, tiny):
         cached = [post(name)["usage"]["prompt_tokens_details"]["cached_tokens"] for name in ["key-one", "key-two"]]
         assert cached == [64, 0] and post("key-three") == {"status": 401}
         eventually(lambda: "token is missing or wrong" in stranger.log)
+        cluster.worker("odd", "--cluster-token=wrong")
+        mismatch = "odd: its cluster token is not the controller's"
+        eventually(lambda: mismatch in cluster.admin("model", "scale", "one", 2, scheme="https").stdout)
 
         client = services.InferenceStub(
             grpc.secure_channel(router.grpc_address, grpc.ssl_channel_credentials(ca.read_bytes()))
@@ -175,4 +178,4 @@ def test_a_cluster_with_every_credential(tmp_path, tiny):
         flags = [f"--url=https://{router.grpc_address}", "--api-key=key-two", "--raw", "--json", "--max-tokens=2"]
         assert json.loads(weft("generate", "abc", *flags, env=env).stdout)["model"] == "one"
         logs = "".join(role.log for role in roles) + weft("router", "--help", env=env).stdout
-        assert "dispatched" in logs and not any(word in logs for word in ["-secret", "key-one", "private"])
+        assert "dispatched" in logs and not any(word in logs for word in ["-secret", "key-one", "diaries"])

@@ -147,15 +147,19 @@ def test_a_mistyped_value_is_named_and_harms_nothing(server):
 def test_an_unknown_field_is_refused_with_the_nearest_and_bookkeeping_is_accepted(server):
     message = server.json("/v1/completions", body({"temprature": 1}), status=400)["error"]["message"]
     assert message.startswith("temprature") and message.endswith("the nearest is temperature")
+    assert server.json("/v1/completions", body({"guided_json": {}}), 400)["error"]["message"].endswith(
+        "structured_outputs"
+    )
     assert by_http(server, {"user": "u", "metadata": {"a": "b"}, "store": True}) == by_http(server, {})
 
 
 def test_presence_counts_the_output_and_repetition_the_prompt_too(server):
-    def first_token(**fields):
-        return server.complete(" a" * 12, max_tokens=1, temperature=0, **fields)["text"]
+    prompt, seen, unseen = [300] * 5, 300, 301
+    lead = server.score([*prompt, seen])[-1] - server.score([*prompt, unseen])[-1]
+    close_race = {"allowed_token_ids": [seen, unseen], "logit_bias": {unseen: lead - 0.1}, **GREEDY, "max_tokens": 1}
 
-    assert first_token() == first_token(presence_penalty=2, frequency_penalty=2) == " a"
-    assert first_token(repetition_penalty=9) != " a"
+    assert server.complete(prompt, **close_race, presence_penalty=2, frequency_penalty=2)["token_ids"] == [seen]
+    assert server.complete(prompt, **close_race, repetition_penalty=2)["token_ids"] == [unseen]
 
 
 @pytest.mark.parametrize("mode", [1, 2])

@@ -86,6 +86,12 @@ def test_the_reported_seed_repeats_every_choice(server):
     assert server.json("/v1/completions", {**request, "seed": first["seed"]})["choices"] == first["choices"]
 
 
+def test_the_reported_seed_repeats_a_default_chat_too(server):
+    request = {"messages": [{"role": "user", "content": "Write a poem"}], "max_tokens": 16}
+    first = server.json("/v1/chat/completions", request)
+    assert server.json("/v1/chat/completions", {**request, "seed": first["seed"]})["choices"] == first["choices"]
+
+
 def test_prompt_logprobs_are_the_same_warm_and_cold(server):
     request = {"prompt": "Nobody has sent this prompt before. " * 6, "echo": True, "logprobs": 2, "max_tokens": 0}
     assert server.complete(**request) == server.complete(**request)

@@ -60,7 +60,7 @@ impl Rig {
         source.fetch(Weights::Skipped).await?;
         let (store, revision) = (Store::in_memory().await, source.revision.clone());
         store.commit(&[], &[Write::put(Key::Model("free"), &ModelSpec::new(source))]).await?;
-        let controller = Controller::new(store.clone(), String::new());
+        let controller = Controller::new(store.clone(), String::new(), &Default::default());
         tokio::spawn(async move { controller.run().await });
 
         let loader = Arc::new(|_: &_, _: &_| {

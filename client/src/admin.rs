@@ -213,13 +213,19 @@ fn models(status: &ClusterStatus) -> String {
             format!("{}/{}", model.ready, model.replicas),
             format!("{} @ {:.8}", model.model, model.revision),
         );
-        [model.name.clone(), ready, model.tensor_parallel.to_string(), source]
+        [
+            model.name.clone(),
+            ready,
+            model.tensor_parallel.to_string(),
+            model.blocked_phrases.to_string(),
+            source,
+        ]
     });
     let problems = status
         .models
         .iter()
         .flat_map(|model| model.problems.iter().map(|problem| format!("\n {}: {problem}", model.name)));
-    table(["MODEL", "READY", "TP", "SOURCE"], rows) + &problems.collect::<String>()
+    table(["MODEL", "READY", "TP", "BLOCKED PHRASES", "SOURCE"], rows) + &problems.collect::<String>()
 }
 
 fn workers(status: &ClusterStatus) -> String {

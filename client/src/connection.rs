@@ -88,8 +88,11 @@ pub async fn connect(url: &str, credentials: &Credentials) -> Result<Client> {
 
 pub fn explain(status: Status) -> anyhow::Error {
     match status.code() {
-        Code::Unknown | Code::Unimplemented => {
-            anyhow!("{}; is that the right gRPC port?", status.message())
+        Code::Unimplemented => {
+            anyhow!("that gRPC port belongs to another role: routers generate, and controllers administer")
+        }
+        Code::Internal if status.message().starts_with("protocol error") => {
+            anyhow!("that is not a gRPC port; is it the HTTP one?")
         }
         _ => anyhow!("{}", status.message()),
     }

@@ -2,9 +2,9 @@
 
 use std::{io, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use weft_core::model::read_text;
+use weft_core::model::{read_json, read_text};
 use weft_proto::v1::Structure;
 
 use crate::{
@@ -51,10 +51,16 @@ impl Generate {
             Some(text) => text,
             None => io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?,
         };
+        ensure!(!text.is_empty(), "the prompt is empty");
         let mut request = self.options.request();
         (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.prompt_logprobs);
         request.structure = Some(Structure {
-            json: self.schema.as_deref().map(read_text).transpose()?,
+            json: self
+                .schema
+                .as_deref()
+                .map(read_json::<serde_json::Value>)
+                .transpose()?
+                .map(|schema| schema.to_string()),
             grammar: self.grammar.as_deref().map(read_text).transpose()?,
             regex: self.regex,
             choice: self.choice,

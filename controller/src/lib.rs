@@ -6,7 +6,10 @@ mod status;
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
-use weft_core::cluster::{Cluster, Condition, Key, Leader, Registration, Store, Write};
+use weft_core::{
+    cluster::{Cluster, Condition, Key, Leader, Registration, Store, Write},
+    security::ClusterAccess,
+};
 
 pub use self::admin::serve_admin;
 
@@ -22,8 +25,8 @@ pub struct Controller {
 
 impl Controller {
     /// Stands for election. Operators know the controller by `address`.
-    pub fn new(store: Store, address: String) -> Self {
-        let identity = Leader { address, incarnation: rand::random() };
+    pub fn new(store: Store, address: String, access: &ClusterAccess) -> Self {
+        let identity = Leader { address, incarnation: rand::random(), token_check: access.token_check() };
         Self { candidacy: store.campaign(Key::Leader, &identity), store, identity }
     }
 
@@ -94,9 +97,9 @@ mod tests {
                 .await
                 .is_ok()
         };
-        let first = Controller::new(store.clone(), "first".into());
+        let first = Controller::new(store.clone(), "first".into(), &ClusterAccess::default());
         assert!(leads(&first).await);
-        let second = Controller::new(store.clone(), "second".into());
+        let second = Controller::new(store.clone(), "second".into(), &ClusterAccess::default());
         let writes = [Write::remove(Key::Assignment("w"))];
         assert_eq!((first.write(&writes).await, second.write(&writes).await), (true, false));
 

@@ -23,6 +23,7 @@ fn model(cluster: &Cluster, name: &str, spec: &ModelSpec) -> ModelStatus {
     for (id, worker) in &cluster.workers {
         let obstacle = match (&worker.state, misfit(spec, worker)) {
             _ if cluster.is_draining(id) => "drained".into(),
+            _ if cluster.is_stranger(worker) => "its cluster token is not the controller's".into(),
             (_, Some(Misfit::Labels)) => {
                 let labels: Vec<_> =
                     spec.selector.iter().map(|(key, value)| format!("{key}={value}")).collect();
@@ -43,7 +44,8 @@ fn model(cluster: &Cluster, name: &str, spec: &ModelSpec) -> ModelStatus {
             (state, _) => match state.assignment() {
                 Some(held) if held.model == name => "still on the earlier spec".into(),
                 Some(held) => format!("busy with {}", held.model),
-                None => "waiting for the leader".into(),
+                None if cluster.leader.is_none() => "waiting for a leader".into(),
+                None => "idle".into(),
             },
         };
         obstacles.entry(obstacle).or_default().push(id);
@@ -60,6 +62,7 @@ fn model(cluster: &Cluster, name: &str, spec: &ModelSpec) -> ModelStatus {
         replicas: spec.replicas as u32,
         ready: ready as u32,
         tensor_parallel: spec.tensor_parallel as u32,
+        blocked_phrases: spec.blocked_phrases.len() as u32,
         problems: if ready < spec.replicas { problems } else { Vec::new() },
     }
 }

@@ -123,6 +123,13 @@ impl Interceptor for Demanding {
 }
 
 impl ClusterAccess {
+    /// Shows, nearly always, that two tokens differ. At 16 bits it is of no use for finding one.
+    pub fn token_check(&self) -> Option<u16> {
+        self.cluster_token
+            .as_ref()
+            .map(|secret| u16::from_le_bytes(digest(secret.header()).as_bytes().as_chunks().0[0]))
+    }
+
     /// The guard for an internal service, which only loopback may do without.
     pub fn guard(&self, listening: SocketAddr) -> Result<Demanding> {
         ensure!(
@@ -150,6 +157,10 @@ impl ServerTls {
         Server::builder().tls_config(config).context(UNUSABLE_IDENTITY)
     }
 
+    #[expect(
+        deprecated,
+        reason = "tonic is built on ring, and the alternative is a second cryptography library"
+    )]
     pub fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
         let build = |(certificate, key): (String, String)| {
             let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>()?;

@@ -9,6 +9,7 @@ use tonic::Status;
 use weft_core::{
     cluster::{Cluster, Store, WorkerState},
     model::{Metadata, ModelSource, Tokenizer, Weights},
+    request::FieldError,
 };
 use weft_proto::v1;
 
@@ -110,6 +111,13 @@ impl Catalog {
             None if entries.is_empty() => Err(Status::unavailable("no model has been added yet")),
             None => {
                 let served = entries.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+                if name.is_empty() {
+                    return Err(FieldError::new(
+                        "model",
+                        format!("must be given, since there are several: {served}"),
+                    )
+                    .into());
+                }
                 Err(Status::not_found(format!(
                     "model {:?} is not served here; try {served}",
                     format!("{name:.200}")

@@ -33,7 +33,7 @@ impl RunController {
         let store = self.etcd.open().await?;
         let admin = serve_admin(store.clone(), listener, &self.access, &self.tls)?;
         let (controller, stop) = (
-            Controller::new(store, format!("{}:{}", net::host_name(address), address.port())),
+            Controller::new(store, format!("{}:{}", net::host_name(address), address.port()), &self.access),
             CancellationToken::new(),
         );
         super::until_signalled(&stop, async {

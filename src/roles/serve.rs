@@ -61,11 +61,11 @@ impl Serve {
             ModelSpec { replicas, tensor_parallel: self.tp.get(), blocked_phrases, ..ModelSpec::new(source) };
         let store = Store::in_memory().await;
         store.commit(&[], &[Write::put(Key::Model(&name), &spec)]).await?;
-        let controller = Controller::new(store.clone(), "this process".into());
-        tokio::spawn(async move { controller.run().await });
 
         // Other users of this machine must not get round the router's keys through a worker's port.
         let access = ClusterAccess { cluster_token: Some(Secret::random()), tls_ca: None };
+        let controller = Controller::new(store.clone(), "this process".into(), &access);
+        tokio::spawn(async move { controller.run().await });
         let mut roles = JoinSet::new();
         for index in 0..replicas {
             // It reports no limits, so that a model which doesn't fit fails to load, with the sizes.

@@ -95,7 +95,7 @@ impl Stage {
             let worker = Worker::new(index.to_string(), store.clone(), loader.clone());
             tokio::spawn(worker.run(listen().await, CancellationToken::new()));
         }
-        let controller = Controller::new(store.clone(), String::new());
+        let controller = Controller::new(store.clone(), String::new(), &Default::default());
         tokio::spawn(async move { controller.run().await });
 
         let (router, http) =

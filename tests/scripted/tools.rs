@@ -31,8 +31,7 @@ fn formats(arguments: &str) -> [(&'static str, String); 7] {
 }
 
 fn tools(is_strict: bool, choice: Value) -> Value {
-    let parameters =
-        json!({"properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": false});
+    let parameters = json!({"properties": {"n": {"type": "integer"}}, "required": ["n"]});
     let add = json!({"type": "function", "function": {"name": "add", "parameters": parameters, "strict": is_strict}});
     json!({"tools": [add, {"type": "function", "function": {"name": "wait"}}], "tool_choice": choice})
 }
@@ -74,6 +73,15 @@ async fn every_format_is_read_freely_and_enforced_when_strict_required_or_named(
             "{template}"
         );
     }
+}
+
+#[tokio::test]
+async fn an_enforced_call_has_no_undeclared_arguments() {
+    let call = &formats(r#"{"n": 1, "more": 2}"#)[0].1;
+    assert_eq!(
+        Stage::new(HERMES).await.chat(call, tools(false, named("add"))).await.calls,
+        [r#"add{"n": 1}"#]
+    );
 }
 
 #[tokio::test]

@@ -56,7 +56,7 @@ struct Plan<'a> {
 pub fn place(cluster: &Cluster) -> BTreeMap<WorkerId, Option<Assignment>> {
     let seats = cluster.workers.iter().map(|(id, record)| {
         let held = cluster.assignments.get(id).map_or(record.state.assignment(), Option::as_ref);
-        Seat { id, record, held, is_draining: cluster.is_draining(id) }
+        Seat { id, record, held, is_draining: cluster.is_draining(id) || cluster.is_stranger(record) }
     });
     let mut free: Vec<_> = seats.collect();
     let mut plans: Vec<_> =
@@ -93,7 +93,7 @@ impl Seat<'_> {
     }
 
     fn has_failed(&self, assignment: &Assignment) -> bool {
-        matches!(&self.record.state, WorkerState::Failed(tried, _) if tried == assignment)
+        self.record.failures.contains(assignment)
     }
 }
 

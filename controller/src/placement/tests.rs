@@ -10,15 +10,17 @@ fn spec(revision: &str, replicas: usize) -> ModelSpec {
 }
 
 fn worker(zone: &str) -> WorkerRecord {
-    let (url, labels) = Default::default();
+    let (url, token_check, labels, failures) = Default::default();
     let devices = Devices::Cpu { memory: 100 };
     WorkerRecord {
         incarnation: 1,
         url,
+        token_check,
         devices,
         zone: zone.into(),
         labels,
         state: WorkerState::Idle,
+        failures,
         is_leaving: false,
     }
 }
@@ -40,12 +42,13 @@ fn cluster(models: &[(&str, usize)], zones: &str) -> Cluster {
 fn step(cluster: &mut Cluster) {
     cluster.assignments = place(cluster);
     for (id, worker) in &mut cluster.workers {
-        worker.state = match (cluster.assignments[id].clone(), &worker.state) {
+        let state = match (cluster.assignments[id].clone(), &worker.state) {
             (None, _) => WorkerState::Idle,
             (Some(new), state) if state.assignment() != Some(&new) => WorkerState::Loading(new),
             (Some(held), _) if held.source.revision == "broken" => WorkerState::Failed(held, "broken".into()),
             (Some(held), _) => WorkerState::Ready(held, Capacity { cache_blocks: 1, context_length: 1 }),
         };
+        worker.set_state(state);
     }
 }
 

@@ -61,10 +61,14 @@ pub struct WorkerRecord {
     pub incarnation: Incarnation,
     /// Where its gRPC service is reached.
     pub url: String,
+    /// Of the cluster token that it demands, if any.
+    pub token_check: Option<u16>,
     pub devices: Devices,
     pub zone: String,
     pub labels: Labels,
     pub state: WorkerState,
+    /// What it has lately failed to load. Without this, two broken models would take turns on it for ever.
+    pub failures: Vec<Assignment>,
     /// Set once it has been told to exit.
     pub is_leaving: bool,
 }
@@ -98,6 +102,8 @@ pub struct Capacity {
 pub struct Leader {
     pub address: String,
     pub incarnation: Incarnation,
+    /// Of its cluster token, which is taken to be the routers' too.
+    pub token_check: Option<u16>,
 }
 
 #[derive(Clone, Copy)]
@@ -167,6 +173,12 @@ impl Cluster {
         }
     }
 
+    /// Whether a worker demands another token than the cluster's, so that no router could use it.
+    pub fn is_stranger(&self, worker: &WorkerRecord) -> bool {
+        worker.token_check.is_some()
+            && self.leader.as_ref().is_some_and(|leader| leader.token_check != worker.token_check)
+    }
+
     /// Whether a worker is to get no new model, and to give up its own.
     pub fn is_draining(&self, id: &str) -> bool {
         self.workers
@@ -190,6 +202,20 @@ impl ModelSpec {
 
     pub fn assignment(&self, name: &str) -> Assignment {
         Assignment { model: name.into(), source: self.source.clone(), tensor_parallel: self.tensor_parallel }
+    }
+}
+
+impl WorkerRecord {
+    pub fn set_state(&mut self, state: WorkerState) {
+        const REMEMBERED_FAILURES: usize = 16;
+        if let WorkerState::Ready(tried, _) | WorkerState::Failed(tried, _) = &state {
+            self.failures.retain(|earlier| earlier != tried);
+        }
+        if let WorkerState::Failed(tried, _) = &state {
+            self.failures.insert(0, tried.clone());
+            self.failures.truncate(REMEMBERED_FAILURES);
+        }
+        self.state = state;
     }
 }
 
@@ -221,7 +247,7 @@ mod tests {
         ),
         (
             "workers/w",
-            r#"{"version":1,"record":{"incarnation":7,"url":"http://w:1","devices":{"gpus":{"count":4,"memory_each":5}},"zone":"z","labels":{"pool":"a"},"state":{"ready":[{"model":"owner/name","source":{"location":"owner/name","revision":"ab","random_weights":false},"tensor_parallel":4},{"cache_blocks":3,"context_length":48}]},"is_leaving":false}}"#,
+            r#"{"version":1,"record":{"incarnation":7,"url":"http://w:1","token_check":6,"devices":{"gpus":{"count":4,"memory_each":5}},"zone":"z","labels":{"pool":"a"},"state":{"ready":[{"model":"owner/name","source":{"location":"owner/name","revision":"ab","random_weights":false},"tensor_parallel":4},{"cache_blocks":3,"context_length":48}]},"failures":[],"is_leaving":false}}"#,
         ),
         (
             "assignments/w",
@@ -229,7 +255,7 @@ mod tests {
         ),
         ("assignments/idle", r#"{"version":1,"record":null}"#),
         ("drains/w", r#"{"version":1,"record":7}"#),
-        ("leader", r#"{"version":1,"record":{"address":"c:1","incarnation":8}}"#),
+        ("leader", r#"{"version":1,"record":{"address":"c:1","incarnation":8,"token_check":6}}"#),
     ];
 
     #[test]

@@ -7,6 +7,10 @@ use weft_proto::v1::Sampling;
 
 use super::FieldError;
 
+/// Means unset. A reply that falls back to greedy chat reports it, because sending any other seed back
+/// would ask for sampling, and so not repeat the reply.
+const NO_SEED: i64 = -1;
+
 /// Named sets of sampling defaults.
 #[derive(Clone, Debug)]
 pub struct Presets(BTreeMap<String, Sampling>);
@@ -52,15 +56,19 @@ impl Presets {
 
 /// Fills unset fields from the preset and then from what the checkpoint recommends.
 pub fn fill_defaults(
-    request: Sampling,
+    mut request: Sampling,
     presets: &Presets,
     recommended: &Sampling,
     is_free_chat: bool,
 ) -> Result<Sampling, FieldError> {
+    request.seed.take_if(|seed| *seed == NO_SEED);
     let falls_back_to_chat = is_free_chat && *recommended == Sampling::default() && !wants_search(&request);
     let named = request.preset.as_deref().or(falls_back_to_chat.then_some("chat"));
     let preset = named.map(|name| presets.get(name)).transpose()?.cloned().unwrap_or_default();
-    let chosen = layered(preset, request);
+    let mut chosen = layered(preset, request);
+    if falls_back_to_chat && chosen.temperature == Some(0.0) {
+        chosen.seed = Some(NO_SEED);
+    }
     // A checkpoint's recommendations are for sampling, which beam search does not do.
     Ok(if chosen.use_beam_search { chosen } else { layered(recommended.clone(), chosen) })
 }
@@ -124,7 +132,8 @@ mod tests {
 
     #[test]
     fn only_plain_chat_on_a_silent_checkpoint_gets_the_chat_preset() {
-        let chat = sampling(json!({"temperature": 0.0, "repetition_penalty": 1.1}));
+        let chat = sampling(json!({"temperature": 0.0, "repetition_penalty": 1.1, "seed": NO_SEED}));
+        assert_eq!(filled(json!({"seed": NO_SEED}), json!({}), true), chat);
         assert_eq!(filled(json!({}), json!({}), true), chat);
         assert_eq!(filled(json!({"temperature": 0.0}), json!({}), true), chat);
         assert_eq!(filled(json!({}), json!({}), false), Sampling::default());

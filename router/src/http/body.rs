@@ -14,6 +14,11 @@ use weft_core::{net::MAX_MESSAGE_BYTES, request::FieldError};
 use super::ApiError;
 use crate::request::sized_work;
 
+/// How other servers' and older clients' fields begin, and what does their work here.
+const RENAMED: [(&str, &str); 2] = [("guided_", "structured_outputs"), ("function", "tools")];
+/// A name that is less alike than this is no typing mistake, and suggesting it would mislead.
+const LEAST_LIKENESS: f64 = 0.75;
+
 /// The fields that no struct has taken yet.
 pub struct Body {
     fields: Map<String, Value>,
@@ -70,7 +75,7 @@ impl Body {
         serde_path_to_error::deserialize(Value::Object(taken.collect())).map_err(|error| {
             let problem = (error.inner().to_string().replace("f64", "a number"))
                 .replace("expected i64", "expected an integer")
-                .replace("expected u32", "expected a whole number below 2^32");
+                .replace("expected u32", "expected an integer from 0 to 2^32 - 1");
             FieldError::new(
                 format!("{:.200}", error.path().to_string()),
                 format!("is not valid: {problem:.400}"),
@@ -86,7 +91,12 @@ impl Body {
         let name = format!("{name:.64}");
         let likeness = |known: &&String| strsim::jaro_winkler(&name, known);
         let nearest = self.known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        let hint = nearest.map(|nearest| format!("; the nearest is {nearest}")).unwrap_or_default();
+        let hint = match RENAMED.iter().find(|(start, _)| name.starts_with(start)) {
+            Some((_, successor)) => format!("; see {successor}"),
+            None => nearest
+                .filter(|known| likeness(known) > LEAST_LIKENESS)
+                .map_or_else(|| "; see /openapi.json".into(), |known| format!("; the nearest is {known}")),
+        };
         FieldError::new(name, format!("is not a field that this endpoint accepts{hint}"))
     }
 }

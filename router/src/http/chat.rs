@@ -60,7 +60,7 @@ pub(super) async fn handle(
 struct ChatFormat {
     is_streamed: bool,
     with_logprobs: bool,
-    /// How many calls each choice that has begun has made.
+    /// How many calls each choice has made.
     calls: HashMap<u32, usize>,
 }
 
@@ -78,7 +78,7 @@ pub struct ChatContent {
     logprobs: Option<Logprobs>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 struct Turn {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
@@ -128,6 +128,12 @@ impl Format for ChatFormat {
     const WHOLE_OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
+    /// OpenAI's client expects choices to first appear in order, and with nothing but their role.
+    fn opening(&self) -> Option<ChatContent> {
+        let turn = Turn { role: Some("assistant"), content: Some(String::new()), ..Turn::default() };
+        Some(ChatContent { message: None, delta: Some(turn), logprobs: None })
+    }
+
     fn has_called(&self, index: u32) -> bool {
         self.calls.get(&index).is_some_and(|&calls| calls > 0)
     }
@@ -137,13 +143,13 @@ impl Format for ChatFormat {
         index: u32,
         Choice { text, reasoning, tool_calls, logprobs, .. }: Choice,
     ) -> ChatContent {
-        let earlier_calls = self.calls.get(&index).copied();
-        self.calls.insert(index, earlier_calls.unwrap_or(0) + tool_calls.len());
+        let earlier_calls = self.calls.get(&index).copied().unwrap_or(0);
+        self.calls.insert(index, earlier_calls + tool_calls.len());
         let reasoning = Some(reasoning).filter(|reasoning| !reasoning.is_empty());
         let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
-        let calls = tool_calls.into_iter().zip(earlier_calls.unwrap_or(0)..);
+        let calls = tool_calls.into_iter().zip(earlier_calls..);
         let turn = Some(Turn {
-            role: earlier_calls.is_none().then_some("assistant"),
+            role: (!self.is_streamed).then_some("assistant"),
             content,
             reasoning_content: reasoning.clone(),
             reasoning,

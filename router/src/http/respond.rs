@@ -43,6 +43,11 @@ pub trait Format: Send + 'static {
     fn prompt_scored(&mut self, _prompt: usize, _logprobs: Vec<TokenLogprob>) {}
     fn content(&mut self, index: u32, choice: v1::Choice) -> Self::Content;
 
+    /// What a stream sends for each choice, in the order of their indices, before any token.
+    fn opening(&self) -> Option<Self::Content> {
+        None
+    }
+
     /// Whether the choice's content so far has had a tool call.
     fn has_called(&self, _index: u32) -> bool {
         false
@@ -167,9 +172,15 @@ impl<F: Format> Writer<F> {
             replies.into_iter().enumerate().map(|(prompt, reply)| reply.pieces.map_ok(move |p| (prompt, p)));
         let mut pieces = stream::select_all(numbered);
         async_stream::stream! {
+            let with_usage = options.continuous_usage_stats == Some(true);
+            for index in 0..self.choices_per_prompt {
+                let Some(content) = self.format.opening() else { break };
+                let (stop_reason, token_ids) = (None, self.with_token_ids.then(Vec::new));
+                let choice = Choice { index, content, finish_reason: None, stop_reason, token_ids, score: None };
+                yield event(self.completion(F::CHUNK_OBJECT, vec![choice], with_usage));
+            }
             while let Some(piece) = pieces.next().await {
                 let choices = piece.map_err(ApiError::from).and_then(|(prompt, piece)| self.choices(prompt, piece));
-                let with_usage = options.continuous_usage_stats == Some(true);
                 let chunk = choices.map(|choices| event(self.completion(F::CHUNK_OBJECT, choices, with_usage)));
                 match chunk {
                     Ok(chunk) => yield chunk,

@@ -69,6 +69,7 @@ impl GrammarWriter {
                 _ => tool.parameters.clone(),
             };
             parameters["type"] = "object".into();
+            close(&mut parameters);
             rules += &format!(
                 "arguments_{index}: {}\n",
                 self.json(&format!("tools[{index}].function.parameters"), &parameters)?
@@ -105,6 +106,22 @@ impl GrammarWriter {
             None => format!("{ANY_TEXT}? | opened calls\nopened[lazy]: /(?s:.*)/ {opening}"),
         };
         Ok(format!("start: {start}\n{rules}"))
+    }
+}
+
+/// A function takes no arguments but those that it declares, although few schemas for one say so.
+fn close(parameters: &mut Value) {
+    const PLAIN: [&str; 8] =
+        ["type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"];
+    let (Some(schema), Some(declared)) = (parameters.as_object(), parameters["properties"].as_object())
+    else {
+        return;
+    };
+    let mut required = parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    if schema.keys().all(|keyword| PLAIN.contains(&keyword.as_str()))
+        && required.all(|name| declared.contains_key(name))
+    {
+        parameters["additionalProperties"] = false.into();
     }
 }
 

@@ -95,10 +95,12 @@ impl Worker {
                 self.tls.scheme(),
                 self.advertised.clone().unwrap_or_else(|| listening.to_string())
             ),
+            token_check: self.access.token_check(),
             devices: self.devices,
             zone: self.zone.clone(),
             labels: self.labels.clone(),
             state: WorkerState::Idle,
+            failures: Vec::new(),
             is_leaving: false,
         };
         let registration = self.store.register(Key::Worker(&self.id), &record);
@@ -153,7 +155,7 @@ impl Life {
     }
 
     fn report(&mut self, state: WorkerState) {
-        self.record.state = state;
+        self.record.set_state(state);
         self.registration.update(&self.record);
     }
 

@@ -95,10 +95,7 @@ impl<'a> Rewriter<'a> {
             "type" => {
                 let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
                 let is_type = |name: &Value| name == "integer" || TYPES.iter().any(|known| name == known);
-                require(
-                    names.iter().all(is_type),
-                    &format!("must be integer or one of {}", TYPES.join(", ")),
-                )?
+                require(names.iter().all(is_type), &format!("must be one of integer, {}", TYPES.join(", ")))?
             }
             "pattern" => {
                 check_pattern(value.as_str().unwrap_or_default(), here)?;
