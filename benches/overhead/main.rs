@@ -2,7 +2,10 @@
 
 mod rig;
 
-use std::time::{Duration, Instant};
+use std::{
+    mem::ManuallyDrop,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
@@ -27,14 +30,13 @@ type Client = InferenceClient<Channel>;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     decision();
-    let rig = Rig::start(MODEL).await?;
+    // Its runtimes may not be dropped inside this one.
+    let rig = ManuallyDrop::new(Rig::start(MODEL).await?);
     let client = InferenceClient::connect(rig.grpc.clone()).await?;
     latency(&rig, &client).await?;
     throughput(&rig, &client).await?;
     memory(&client).await?;
-    constraints(&client).await?;
-    // The rig's runtimes may not be dropped inside this one.
-    std::process::exit(0)
+    constraints(&client).await
 }
 
 fn request(topic: u32, tokens: u32) -> GenerateRequest {

@@ -26,6 +26,8 @@ use crate::{
     request::Prepared,
 };
 
+const CANCELLATIONS_AT_ONCE: usize = 4096;
+
 pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: CancellationToken) -> Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(report_health(reporter, router.readiness()));
@@ -37,6 +39,8 @@ pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: Cancellatio
     };
     let inference = InferenceServer::from_arc(router).max_decoding_message_size(net::MAX_MESSAGE_BYTES);
     server
+        // A gateway cancels many streams of one connection at once, and must not lose its others for it.
+        .http2_max_pending_accept_reset_streams(Some(CANCELLATIONS_AT_ONCE))
         .add_routes(net::with_reflection()?)
         .add_service(InterceptedService::new(inference, admit))
         .add_service(health)

@@ -13,24 +13,28 @@ pub struct Index {
 
 struct Holder {
     slot: Slot,
-    /// One if the worker has reported the block, and one for each request that is bringing it there.
-    claims: u32,
+    is_reported: bool,
+    /// How many requests are bringing the block there.
+    arriving: u32,
 }
 
 impl Index {
-    pub fn claim(&mut self, hash: BlockHash, slot: Slot) {
-        let holders = self.holders.entry(hash).or_insert_with(|| Vec::with_capacity(1));
-        match holders.binary_search_by_key(&slot, |holder| holder.slot) {
-            Ok(at) => holders[at].claims += 1,
-            Err(at) => holders.insert(at, Holder { slot, claims: 1 }),
-        }
+    pub fn set_reported(&mut self, hash: BlockHash, slot: Slot, is_reported: bool) {
+        self.change(hash, slot, |holder| holder.is_reported = is_reported);
     }
 
-    pub fn release(&mut self, hash: BlockHash, slot: Slot) {
-        let Some(holders) = self.holders.get_mut(&hash) else { return };
-        let Ok(at) = holders.binary_search_by_key(&slot, |holder| holder.slot) else { return };
-        holders[at].claims -= 1;
-        if holders[at].claims == 0 {
+    pub fn add_arriving(&mut self, hash: BlockHash, slot: Slot, requests: i32) {
+        self.change(hash, slot, |holder| holder.arriving = holder.arriving.saturating_add_signed(requests));
+    }
+
+    fn change(&mut self, hash: BlockHash, slot: Slot, change: impl FnOnce(&mut Holder)) {
+        let holders = self.holders.entry(hash).or_insert_with(|| Vec::with_capacity(1));
+        let at = holders.binary_search_by_key(&slot, |holder| holder.slot).unwrap_or_else(|at| {
+            holders.insert(at, Holder { slot, is_reported: false, arriving: 0 });
+            at
+        });
+        change(&mut holders[at]);
+        if !holders[at].is_reported && holders[at].arriving == 0 {
             holders.remove(at);
         }
         if holders.is_empty() {
@@ -38,9 +42,13 @@ impl Index {
         }
     }
 
-    pub fn forget(&mut self, slot: Slot) {
+    /// Forgets what a worker has reported, and unless it stays, what is on its way there too.
+    pub fn forget(&mut self, slot: Slot, stays: bool) {
         self.holders.retain(|_, holders| {
-            holders.retain(|holder| holder.slot != slot);
+            holders.retain_mut(|holder| {
+                holder.is_reported &= holder.slot != slot;
+                holder.slot != slot || (stays && holder.arriving > 0)
+            });
             !holders.is_empty()
         });
     }

@@ -21,7 +21,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// All streams to a worker share one connection. Its window is as large as HTTP/2 allows and theirs are
 /// small, so that the unread events of slow clients can't use it up and stall the others.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
-const STREAM_WINDOW: u32 = 64 << 10;
+const STREAM_WINDOW: u32 = 8 << 10;
 
 /// A worker that the store lists as ready.
 pub struct Candidate {
@@ -66,6 +66,8 @@ async fn follow(pool: &Arc<Pool>, candidate: &Candidate) -> Result<()> {
         .connect_timeout(PING_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
+        // Tokens that cross a cancellation count as errors, of which a long-lived connection sees any number.
+        .http2_max_local_error_reset_streams(None)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .initial_stream_window_size(STREAM_WINDOW);
     let channel = tokio::time::timeout(2 * PING_TIMEOUT, endpoint.connect()).await??;
@@ -88,8 +90,8 @@ async fn follow(pool: &Arc<Pool>, candidate: &Candidate) -> Result<()> {
     };
     let (membership, mut number) = (pool.join(link, &snapshot), snapshot.number);
     while let Some(event) = events.message().await? {
-        number += 1;
-        ensure!(event.number == number, "cache events were lost");
+        ensure!(event.is_snapshot || event.number == number + 1, "cache events were lost");
+        number = event.number;
         membership.apply(&event);
     }
     drop(membership);

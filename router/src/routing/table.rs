@@ -88,12 +88,15 @@ impl Table {
 
     pub fn remove(&mut self, slot: Slot) {
         self.workers[slot as usize] = None;
-        self.index.forget(slot);
+        self.index.forget(slot, false);
     }
 
     pub fn apply(&mut self, slot: Slot, event: &CacheEvent) {
-        BlockHash::list(&event.added).for_each(|hash| self.index.claim(hash, slot));
-        BlockHash::list(&event.removed).for_each(|hash| self.index.release(hash, slot));
+        if event.is_snapshot {
+            self.index.forget(slot, true);
+        }
+        BlockHash::list(&event.added).for_each(|hash| self.index.set_reported(hash, slot, true));
+        BlockHash::list(&event.removed).for_each(|hash| self.index.set_reported(hash, slot, false));
     }
 
     /// Picks among the eligible workers. The prompt's blocks and load count at once, so a burst sees itself.
@@ -112,7 +115,7 @@ impl Table {
         self.dispatches += 1;
         let (worker, uncached) = (self.workers[slot].as_mut()?, prompt.tokens - cached[slot]);
         (worker.load, worker.last_dispatch) = (worker.load + STREAM_LOAD + uncached, self.dispatches);
-        prompt.landmarks.iter().for_each(|&(hash, _)| self.index.claim(hash, slot as Slot));
+        prompt.landmarks.iter().for_each(|&(hash, _)| self.index.add_arriving(hash, slot as Slot, 1));
         Some(Ticket {
             slot: slot as Slot,
             generation: worker.generation,
@@ -132,7 +135,7 @@ impl Table {
     pub fn begin_decoding(&mut self, ticket: &mut Ticket) {
         if let (Some((prompt, uncached)), Some(load)) = (ticket.arriving.take(), self.load_of(ticket)) {
             *load -= uncached;
-            prompt.landmarks.iter().for_each(|&(hash, _)| self.index.release(hash, ticket.slot));
+            prompt.landmarks.iter().for_each(|&(hash, _)| self.index.add_arriving(hash, ticket.slot, -1));
         }
     }
 
@@ -184,6 +187,18 @@ mod tests {
         }
         assert_eq!(table.index.cached_tokens(&prompt(7, 8000).landmarks, 4), [96, 6912, 2944, 0]);
         assert_eq!(dispatch(&mut table, &prompt(7, 8000)).slot, 1);
+    }
+
+    #[test]
+    fn a_snapshot_replaces_what_was_reported_but_not_what_is_arriving() {
+        let mut table = table(1);
+        report(&mut table, 0, &prompt(1, 32));
+        dispatch(&mut table, &prompt(2, 32));
+        table.apply(0, &CacheEvent { is_snapshot: true, ..CacheEvent::default() });
+        assert_eq!(
+            [1, 2].map(|topic| table.index.cached_tokens(&prompt(topic, 32).landmarks, 1)[0]),
+            [0, 32]
+        );
     }
 
     #[test]

@@ -2,14 +2,13 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use futures::{Stream, StreamExt, stream};
+use futures::Stream;
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
-use tokio_stream::wrappers::BroadcastStream;
 use weft_core::blocks::BlockHash;
 use weft_proto::internal::v1::CacheEvent;
 
-/// A router that falls further behind finds a gap in the numbers, and starts again from a snapshot.
+/// A router that falls further behind gets a new snapshot instead.
 const BACKLOG: usize = 1024;
 
 #[derive(Clone)]
@@ -51,11 +50,45 @@ impl CacheFeed {
 
     /// A snapshot, and then each change.
     pub fn subscribe(&self) -> impl Stream<Item = CacheEvent> + use<> {
+        let feed = self.clone();
+        async_stream::stream! {
+            loop {
+                let (snapshot, mut changes) = feed.snapshot();
+                yield snapshot;
+                while let Ok(change) = changes.recv().await {
+                    yield change;
+                }
+            }
+        }
+    }
+
+    fn snapshot(&self) -> (CacheEvent, broadcast::Receiver<CacheEvent>) {
         let state = self.0.lock();
         let added = state.held.iter().flat_map(|hash| hash.to_bytes()).collect();
-        let snapshot = CacheEvent { number: state.number, added, ..CacheEvent::default() };
-        stream::iter([snapshot]).chain(
-            BroadcastStream::new(state.events.subscribe()).filter_map(|event| std::future::ready(event.ok())),
+        (
+            CacheEvent { number: state.number, added, removed: Vec::new(), is_snapshot: true },
+            state.events.subscribe(),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::StreamExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_router_that_falls_behind_gets_a_new_snapshot() {
+        let feed = CacheFeed::default();
+        let mut events = feed.subscribe().boxed();
+        let mut next =
+            async || events.next().await.map(|event| (event.is_snapshot, event.added.len() / 16)).unwrap();
+        let publish = |number: usize| feed.publish(vec![(BlockHash::root("", &number.to_le_bytes()), true)]);
+        assert_eq!(next().await, (true, 0));
+        publish(0);
+        assert_eq!(next().await, (false, 1));
+        (1..=2 * BACKLOG).for_each(publish);
+        assert_eq!(next().await, (true, 2 * BACKLOG + 1));
     }
 }

@@ -84,6 +84,7 @@ impl Worker {
         let server = (self.tls.grpc_server()?.max_concurrent_streams(u32::MAX))
             // Routers cancel streams in bursts, which is no attack.
             .http2_max_pending_accept_reset_streams(Some(usize::MAX))
+            .http2_max_local_error_reset_streams(None)
             .add_service(tonic_health::server::health_reporter().1)
             .add_service(InterceptedService::new(service, self.access.guard(listening)?))
             .serve_with_incoming(net::incoming(listener));

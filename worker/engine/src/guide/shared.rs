@@ -62,8 +62,12 @@ impl SharedGuide {
         let forced = pushed.and_then(|()| state.guide.take_forced(limit)).map_err(describe);
         state.mask = forced.as_ref().err().cloned().map(Err);
         drop(state);
-        let _ = MASK_QUEUE.send(Arc::downgrade(&self.0));
-        forced.unwrap_or_default()
+        let forced = forced.unwrap_or_default();
+        let ends_the_reply = !forced.is_empty() && forced.len() == limit;
+        if !ends_the_reply {
+            let _ = MASK_QUEUE.send(Arc::downgrade(&self.0));
+        }
+        forced
     }
 
     /// The next mask, computed here if no other thread has begun it.
