@@ -31,7 +31,7 @@ const CANCELLATIONS_AT_ONCE: usize = 4096;
 pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: CancellationToken) -> Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(report_health(reporter, router.readiness()));
-    let (mut server, gatekeeper) = (router.tls.grpc_server()?, router.clone());
+    let (server, gatekeeper) = (router.tls.grpc_server()?, router.clone());
     let admit = move |mut request: Request<()>| {
         let caller = gatekeeper.api_keys.admit(security::presented(request.metadata()), new_request_id())?;
         request.extensions_mut().insert(caller);
