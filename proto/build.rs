@@ -8,7 +8,7 @@ const PUBLIC: &[&str] = &["weft/v1/inference.proto", "weft/v1/admin.proto"];
 const INTERNAL: &[&str] = &["weft/internal/v1/worker.proto"];
 
 /// Messages whose fields are also JSON fields and command-line flags, so that each is declared once.
-const SETTINGS: &[&str] = &["Sampling", "Ending"];
+const SETTINGS: &[&str] = &["Sampling", "Ending", "AskSettings"];
 /// Messages whose fields are also JSON fields.
 const JSON_OBJECTS: &[&str] = &["StructuredOutputStart", "CompletionBoundary", "AlternateEnvelope"];
 
@@ -37,8 +37,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         if !SETTINGS.contains(&name) {
             continue;
         }
+        let heading = name.trim_start_matches("Ask");
         let flags = format!(
-            "#[derive(clap::Args)] #[command(next_help_heading = {name:?}, about = None, long_about = None)]"
+            "#[derive(clap::Args)] #[command(next_help_heading = {heading:?}, about = None, long_about = None)]"
         );
         builder = builder.message_attribute(&path, flags);
         for field in &message.field {
@@ -68,7 +69,7 @@ fn flag(field: &str) -> &'static str {
         }
         "stop" | "dry_sequence_breakers" => r#"#[arg(long, value_name = "TEXT")]"#,
         "include_stop_str_in_output" | "ignore_eos" | "use_beam_search" => "#[arg(long)]",
-        "preset" => r#"#[arg(long, value_name = "NAME")]"#,
+        "preset" | "mode" | "execution" => r#"#[arg(long, value_name = "NAME")]"#,
         _ => r#"#[arg(long, value_name = "N", allow_negative_numbers = true)]"#,
     }
 }

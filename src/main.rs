@@ -51,6 +51,8 @@ enum Command {
     Chat(weft_client::Chat),
     /// Prints one reply.
     Generate(weft_client::Generate),
+    /// Puts typed questions to one context or to a file of many.
+    Ask(weft_client::Ask),
     /// Measures the throughput and latency of Weft or any OpenAI-compatible server.
     Bench(weft_client::Bench),
     /// Checks this machine's libraries and devices, and each tuned kernel against its reference.
@@ -97,6 +99,7 @@ fn run(Arguments { command, log }: Arguments) -> Result<()> {
             Command::Drain(drain) => drain.run().await,
             Command::Chat(chat) => chat.run().await,
             Command::Generate(generate) => generate.run().await,
+            Command::Ask(ask) => ask.run().await,
             Command::Bench(bench) => bench.run().await,
             #[cfg(feature = "worker")]
             Command::Doctor(doctor) => doctor.run(),

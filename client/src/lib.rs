@@ -1,6 +1,7 @@
-//! What talks to a cluster from outside: `weft chat`, `weft generate`, `weft bench` and the operator's commands.
+//! What talks to a cluster from outside: `weft chat`, `generate`, `ask`, `bench` and the operator's commands.
 
 mod admin;
+mod ask;
 mod bench;
 mod chat;
 mod connection;
@@ -9,6 +10,7 @@ mod print;
 
 pub use self::{
     admin::{Drain, ModelCommand, Status, parse_label},
+    ask::Ask,
     bench::Bench,
     chat::Chat,
     generate::Generate,

@@ -69,7 +69,7 @@ fn logprobs(tokens: &[TokenLogprob]) -> Vec<Value> {
     tokens.iter().map(describe).collect()
 }
 
-fn text(text: &str) -> io::Result<()> {
+pub fn text(text: &str) -> io::Result<()> {
     write(io::stdout(), text)
 }
 

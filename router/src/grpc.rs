@@ -14,8 +14,9 @@ use weft_core::{
     security,
 };
 use weft_proto::v1::{
-    DetokenizeRequest, DetokenizeResponse, Ending, GenerateRequest, GenerateResponse, ListModelsRequest,
-    ListModelsResponse, ScoreRequest, ScoreResponse, TokenizeRequest, TokenizeResponse,
+    AskRequest, AskResponse, DetokenizeRequest, DetokenizeResponse, Ending, GenerateRequest,
+    GenerateResponse, ListModelsRequest, ListModelsResponse, ScoreRequest, ScoreResponse, TokenizeRequest,
+    TokenizeResponse,
     inference_server::{Inference, InferenceServer},
 };
 
@@ -64,18 +65,21 @@ fn opened<T>(request: Request<T>) -> (Caller, T) {
     (extensions.remove().expect("the interceptor has admitted the caller"), message)
 }
 
+/// A response with the headers that say which request and worker it is.
+fn identified<T>(id: &str, worker: &str, message: T) -> Response<T> {
+    let mut response = Response::new(message);
+    for (name, value) in [("x-request-id", id.parse()), ("x-weft-worker", worker.parse())] {
+        if let Ok(value) = value {
+            response.metadata_mut().insert(name, value);
+        }
+    }
+    response
+}
+
 impl Router {
-    /// Starts a reply, with the headers that say which request and worker it is.
     async fn respond(&self, caller: &Caller, request: Prepared) -> Result<Response<Reply>, Status> {
         let reply = self.start(caller, request).await?;
-        let headers = [("x-request-id", caller.request_id.parse()), ("x-weft-worker", reply.worker.parse())];
-        let mut response = Response::new(reply);
-        for (name, value) in headers {
-            if let Ok(value) = value {
-                response.metadata_mut().insert(name, value);
-            }
-        }
-        Ok(response)
+        Ok(identified(&caller.request_id, &reply.worker.clone(), reply))
     }
 
     async fn respond_whole(
@@ -139,6 +143,12 @@ impl Inference for Router {
             logprobs: whole.prompt_logprobs,
             usage: whole.usage,
         }))
+    }
+
+    async fn ask(&self, request: Request<AskRequest>) -> Result<Response<AskResponse>, Status> {
+        let (caller, request) = opened(request);
+        let (answers, worker) = Router::ask(self, &caller, request).await?;
+        Ok(identified(&caller.request_id, &worker, answers))
     }
 
     async fn tokenize(

@@ -3,6 +3,7 @@
 //! A request is checked and rendered (`request`, `prompt`, `structure`), sent to a worker (`routing`, `reply`, `failover`), and its tokens
 //! are turned back into text (`output`).
 
+mod ask;
 mod caller;
 mod catalog;
 mod failover;

@@ -8,5 +8,6 @@ mod failover;
 mod isolation;
 mod model;
 mod protocols;
+mod questions;
 mod stage;
 mod tools;

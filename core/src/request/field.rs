@@ -47,7 +47,7 @@ impl From<FieldError> for tonic::Status {
     }
 }
 
-pub(super) fn in_range<T>(field: &str, value: T, range: impl RangeBounds<T>) -> Result<T, FieldError>
+pub fn in_range<T>(field: &str, value: T, range: impl RangeBounds<T>) -> Result<T, FieldError>
 where
     T: PartialOrd + Debug,
 {
@@ -66,7 +66,7 @@ where
 }
 
 /// Checks an optional number, and narrows it to f32 without letting it become zero or infinite.
-pub(super) fn number(
+pub fn number(
     field: &str,
     value: Option<f64>,
     range: impl RangeBounds<f64>,
@@ -79,7 +79,7 @@ pub(super) fn number(
     Ok(Some(if value == 0.0 { 0.0 } else { value.abs().clamp(1e-30, 1e30).copysign(value) as f32 }))
 }
 
-pub(super) fn check_count(field: &str, count: usize, limit: usize) -> Result<(), FieldError> {
+pub fn check_count(field: &str, count: usize, limit: usize) -> Result<(), FieldError> {
     if count > limit {
         return Err(FieldError::new(field, format!("has {count} entries, and the limit is {limit}")));
     }

@@ -1,5 +1,6 @@
 //! A request, checked once into types that inner code can trust.
 
+mod ask;
 mod defaults;
 mod field;
 mod sampling;
@@ -9,16 +10,17 @@ use weft_proto::{
     v1,
 };
 
-use self::field::{check_count, in_range};
 pub use self::{
+    ask::{answers_json, questions_from_json},
     defaults::{Presets, fill_defaults},
-    field::{FieldError, check_blocked_phrases, check_strings, check_tokens},
+    field::{FieldError, check_blocked_phrases, check_count, check_strings, check_tokens, in_range, number},
     sampling::{Beams, Dry, Mirostat, MirostatMode, Penalties, Sampling, Truncation},
 };
 use crate::TokenId;
 
 const MAX_TOP_LOGPROBS: u32 = 20;
 const MAX_STOP_TOKENS: usize = 64;
+const MAX_CONTINUATIONS: usize = 1024;
 
 /// What a request is checked against.
 #[derive(Clone, Debug)]
@@ -40,6 +42,8 @@ pub struct Generation {
     /// How many alternatives each generated token comes with, if logprobs are wanted.
     pub logprobs: Option<usize>,
     pub scoring: Option<Scoring>,
+    /// Tokens that get logprobs as the one after the prompt. If there are any, nothing is generated.
+    pub continuations: Vec<TokenId>,
     pub priority: Priority,
     pub progress: Progress,
     pub guidance: Option<Guidance>,
@@ -98,6 +102,7 @@ impl Generation {
         if request.generated.len() >= ending.max_tokens.max(1) {
             return Err(FieldError::new("generated", "already reaches max_tokens"));
         }
+        check_continuations(&request.continuations, &ending, model)?;
         let scoring = alternatives("prompt_logprobs", request.prompt_logprobs)?.map(|alternatives| {
             let first = in_range("first_token", request.first_scored as usize, 1..=request.prompt.len())?;
             Ok(Scoring { first_token: first, alternatives })
@@ -110,6 +115,7 @@ impl Generation {
             guidance: request.guidance.clone(),
             logprobs: alternatives("logprobs", request.logprobs)?,
             scoring: scoring.transpose()?,
+            continuations: request.continuations.clone(),
             priority: Priority::parse(request.priority)?,
             progress: Progress { generated: request.generated.clone(), mirostat_mu: request.mirostat_mu },
         })
@@ -119,6 +125,14 @@ impl Generation {
 /// Checks how many top logprobs a request asks for.
 pub fn alternatives(field: &'static str, count: Option<u32>) -> Result<Option<usize>, FieldError> {
     count.map(|count| Ok(in_range(field, count, 0..=MAX_TOP_LOGPROBS)? as usize)).transpose()
+}
+
+fn check_continuations(tokens: &[TokenId], ending: &Ending, model: &ModelLimits) -> Result<(), FieldError> {
+    if !tokens.is_empty() && ending.max_tokens > 0 {
+        return Err(FieldError::new("continuations", "need max_tokens to be 0"));
+    }
+    check_count("continuations", tokens.len(), MAX_CONTINUATIONS)?;
+    check_tokens("continuations", tokens, model.vocab_size)
 }
 
 fn check_beam_search(request: &RunRequest, ending: &Ending) -> Result<(), FieldError> {

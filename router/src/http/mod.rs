@@ -1,5 +1,6 @@
 //! The OpenAI-compatible front end. It only translates: each call becomes the gRPC API's request type.
 
+mod ask;
 mod body;
 mod chat;
 mod completions;
@@ -38,6 +39,7 @@ pub async fn serve(
     let routes = axum::Router::new()
         .route("/v1/chat/completions", post(chat::handle))
         .route("/v1/completions", post(completions::handle))
+        .route("/v1/ask", post(ask::handle))
         .route("/v1/models", get(utility::models))
         .route("/v1/models/{*name}", get(utility::model))
         .route("/tokenize", post(utility::tokenize))

@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 use axum::Json;
 use serde_json::{Map, Value, json};
 use utoipa::PartialSchema;
-use weft_proto::v1::{Ending, Sampling};
+use weft_proto::v1::{AskSettings, Ending, Sampling};
 
 use super::{
     ApiError,
+    ask::{self, AskFields},
     chat::{ChatContent, ChatFields},
     completions::{CompletionContent, CompletionFields},
     message::ConversationFields,
@@ -43,6 +44,7 @@ fn document() -> Value {
         "paths": {
             "/v1/chat/completions": post("Answers a conversation.", chat),
             "/v1/completions": post("Continues one or more prompts.", completions),
+            "/v1/ask": post("Answers typed questions about a context.", (closed([schema::<AskFields>(), schema::<AskSettings>()]), ask::response_schema())),
             "/v1/models": get("Lists the models that can be served now.", json_body(schema::<ModelList>())),
             "/v1/models/{name}": model,
             "/tokenize": post("Splits text into tokens.", (closed([schema::<TokenizeFields>(), schema::<ConversationFields>()]), schema::<Tokenized>())),

@@ -38,7 +38,7 @@ pub enum Pick {
     /// The best token, with the lowest id on a tie.
     Best,
     Draw(Draw),
-    /// So many best tokens, for beam search. Mask and terms act on logprobs instead of logits.
+    /// So many best tokens, for beam search and continuations. Mask and terms act on logprobs instead of logits.
     Candidates(usize),
 }
 

@@ -45,6 +45,8 @@ pub struct Submission {
 pub struct Job {
     generation: Arc<Generation>,
     search: Box<dyn Search>,
+    /// The row after the prompt, for a job that generates nothing.
+    closing_row: SampleRow,
     outbox: Outbox,
 }
 
@@ -96,19 +98,20 @@ impl Job {
     pub fn start(id: JobId, submission: Submission, scheduler: &mut Scheduler) -> Self {
         let Submission { generation, sampler, sequence, sender } = submission;
         let sequence = scheduler.add(id, sequence);
+        let closing_row = sampler.continuations_row();
         let search: Box<dyn Search> = match generation.sampling.beams {
             Some(beams) => Box::new(BeamSearch::new(generation.clone(), beams, sequence, sampler)),
             None => Box::new(TokenStream::new(generation.clone(), sequence, sampler, scheduler)),
         };
         let outbox = Outbox { sender, event: RunEvent::default(), cached_tokens: 0, finished: false };
-        Self { generation, search, outbox }
+        Self { generation, search, closing_row, outbox }
     }
 
     pub fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow {
         let Generation { prompt, scoring, ending, .. } = &*self.generation;
         match prompt.get(output.predicts) {
             Some(&token) => SampleRow::given(token, scoring.map(|scoring| scoring.alternatives)),
-            None if ending.max_tokens == 0 => SampleRow::UNUSED,
+            None if ending.max_tokens == 0 => self.closing_row.clone(),
             None => self.search.row(output, scheduler),
         }
     }
@@ -125,7 +128,11 @@ impl Job {
             Ok(sample) if output.predicts < self.generation.prompt.len() => {
                 self.outbox.event.prompt_logprobs.push(token_logprob(sample.chosen(), &sample.top));
             }
-            Ok(_) if self.generation.ending.max_tokens == 0 => self.outbox.finish(FinishReason::Length),
+            Ok(sample) if self.generation.ending.max_tokens == 0 => {
+                let continuations = sample.candidates.iter().map(|&ranked| token_logprob(ranked, &[]));
+                self.outbox.event.prompt_logprobs.extend(continuations);
+                self.outbox.finish(FinishReason::Length);
+            }
             Ok(sample) => self.search.accept(output, sample, scheduler, &mut self.outbox),
         }
     }

@@ -103,6 +103,16 @@ impl Sampler {
         }
     }
 
+    /// The row that scores the request's continuations, if it has any.
+    pub fn continuations_row(&self) -> SampleRow {
+        let tokens = &self.generation.continuations;
+        packed(tokens, self.vocab_size).map_or(SampleRow::UNUSED, |mask| SampleRow {
+            mask: Some(mask),
+            pick: Pick::Candidates(tokens.len()),
+            ..SampleRow::UNUSED
+        })
+    }
+
     fn pick(&self, position: usize) -> Pick {
         let Generation { sampling, choice, .. } = &*self.generation;
         if sampling.temperature == 0.0 {

@@ -1,0 +1,67 @@
+"""Compares wordings of a six-way question on the tuning part of BANKING77, against a running Weft."""
+
+import argparse
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from banking import FIRST_TEST_ROW, INSTRUCTIONS, Case, cases
+from outside import Tokens, distribution, post
+
+
+def quoted(options: list[str]) -> str:
+    return ", ".join(map(json.dumps, options))
+
+
+def listed(options: list[str]) -> str:
+    return "".join(f"\n- {option}" for option in options)
+
+
+# What follows the question, and the reply that stands for an option.
+WORDINGS: dict[str, tuple[Callable[[list[str]], str], Callable[[str], str]]] = {
+    "bare": (lambda options: f"Answer with one of these:{listed(options)}", lambda option: f"{option}<|im_end|>"),
+    "sentence": (
+        lambda options: f"Choose one of: {quoted(options)}",
+        lambda option: f"The answer is {json.dumps(option)}.",
+    ),
+    "named": (
+        lambda options: f"Choose one of: {quoted(options)}",
+        lambda option: f"The intent is {json.dumps(option)}.",
+    ),
+    "json": (
+        lambda options: f'Answer in JSON, with "intent" set to one of: {quoted(options)}',
+        lambda option: json.dumps({"intent": option}),
+    ),
+}
+
+
+def score(url: str, prompt: Tokens, tokens: list[int]) -> dict[int, float]:
+    """A beam search of one step returns each allowed token with its logprob."""
+    search = {"use_beam_search": True, "n": len(tokens), "allowed_token_ids": tokens, "max_tokens": 1}
+    reply = post(f"{url}/v1/completions", {"prompt": prompt, "logprobs": 0, "return_token_ids": True, **search})
+    return {beam["token_ids"][0]: beam["logprobs"]["token_logprobs"][0] for beam in reply["choices"]}
+
+
+def is_right(url: str, wording: str, case: Case) -> bool:
+    request, reply = WORDINGS[wording]
+    content = f"{case.text}\n\nQuestion: {INSTRUCTIONS}\n{request(case.options)}"
+    prompt = post(f"{url}/tokenize", {"messages": [{"role": "user", "content": content}]})["tokens"]
+    replies = [tuple(post(f"{url}/tokenize", {"prompt": reply(option)})["tokens"]) for option in case.options]
+    probabilities = distribution(tuple(prompt), replies, functools.partial(score, url))
+    return case.options[probabilities.index(max(probabilities))] == case.intent
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("csv", type=Path)
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--messages", type=int, default=FIRST_TEST_ROW)
+    options = parser.parse_args()
+    sample = cases(options.csv, 6)[:FIRST_TEST_ROW][: options.messages]
+    for wording in WORDINGS:
+        print(f"{wording}: {sum(is_right(options.url, wording, case) for case in sample)} of {len(sample)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

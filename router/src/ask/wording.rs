@@ -1,0 +1,63 @@
+//! The words in which a question is put and answered.
+//!
+//! What more prompts share comes earlier: the context, earlier answers, the question, and last the options.
+
+use serde_json::Value;
+use weft_proto::v1::Answer;
+
+use super::field::Field;
+
+/// Ends every reply, so that no candidate's text is the beginning of another's.
+const TERMINATOR: &str = "}";
+
+pub fn listed_question<'a>(
+    context: &str,
+    seen: &[Answer],
+    field: &Field,
+    options: impl Iterator<Item = &'a Value>,
+) -> String {
+    let options: Vec<_> = options.map(Value::to_string).collect();
+    question(context, seen, field, &format!("one of: {}", options.join(", ")))
+}
+
+pub fn open_question(context: &str, seen: &[Answer], field: &Field, schema: &Value) -> String {
+    question(context, seen, field, &format!("a value that fits {schema}"))
+}
+
+fn question(context: &str, seen: &[Answer], field: &Field, wanted: &str) -> String {
+    let known: String = seen.iter().map(|answer| format!("{}: {}\n", answer.name, answer.value)).collect();
+    let known = if known.is_empty() { known } else { format!("Answers so far:\n{known}") };
+    let (name, instructions) = (quoted(&field.name), field.instructions.as_ref().unwrap_or(&field.name));
+    let paragraphs = [
+        context,
+        known.trim_end(),
+        &format!("Question: {instructions}\nAnswer in JSON, with {name} set to {wanted}"),
+    ];
+    paragraphs.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+/// The reply that gives a value.
+pub fn reply(name: &str, value: &Value) -> String {
+    format!("{} {value}{TERMINATOR}", opening(name))
+}
+
+/// A grammar for the replies whose values fit a schema.
+pub fn grammar(name: &str, schema: &Value) -> String {
+    // A name must not be able to spell `%json`.
+    let opening = quoted(&(opening(name) + " ")).replace('%', "\\u0025");
+    format!("start: {opening} value {}\nvalue: %json {schema}", quoted(TERMINATOR))
+}
+
+/// The value of a reply that followed the grammar, as JSON.
+pub fn value_in(name: &str, reply: &str) -> Option<String> {
+    let value = reply.trim().strip_prefix(&opening(name))?.strip_suffix(TERMINATOR)?;
+    Some(serde_json::from_str::<Value>(value).ok()?.to_string())
+}
+
+fn opening(name: &str) -> String {
+    format!("{{{}:", quoted(name))
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
