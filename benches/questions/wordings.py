@@ -3,35 +3,26 @@
 import argparse
 import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from banking import FIRST_TEST_ROW, INSTRUCTIONS, Case, cases
 from outside import Tokens, distribution, post
 
-
-def quoted(options: list[str]) -> str:
-    return ", ".join(map(json.dumps, options))
-
-
-def listed(options: list[str]) -> str:
-    return "".join(f"\n- {option}" for option in options)
-
-
-# What follows the question, and the reply that stands for an option.
-WORDINGS: dict[str, tuple[Callable[[list[str]], str], Callable[[str], str]]] = {
-    "bare": (lambda options: f"Answer with one of these:{listed(options)}", lambda option: f"{option}<|im_end|>"),
-    "sentence": (
-        lambda options: f"Choose one of: {quoted(options)}",
-        lambda option: f"The answer is {json.dumps(option)}.",
-    ),
-    "named": (
-        lambda options: f"Choose one of: {quoted(options)}",
-        lambda option: f"The intent is {json.dumps(option)}.",
-    ),
+# The message, with places for the parts of a case, and the reply that stands for an option.
+WORDINGS = {
+    "bare": ("{text}\n\nQuestion: {question}\nAnswer with one of these:{listed}", "{option}<|im_end|>"),
+    "sentence": ("{text}\n\nQuestion: {question}\nChoose one of: {quoted}", 'The intent is "{option}".'),
     "json": (
-        lambda options: f'Answer in JSON, with "intent" set to one of: {quoted(options)}',
-        lambda option: json.dumps({"intent": option}),
+        '{text}\n\nQuestion: {question}\nAnswer in JSON, with "intent" set to one of: {quoted}',
+        '{{"intent": "{option}"}}',
+    ),
+    "framed json": (
+        'Text: """{text}"""\n\n{question}\nOptions: {quoted}\nAnswer in JSON with the option that fits the text best.',
+        '{{"intent": "{option}"}}',
+    ),
+    "framed sentence": (
+        'Text: """{text}"""\n\n{question}\nOptions: {quoted}\nWhich option fits the text best?',
+        'The option that fits the text best is "{option}".',
     ),
 }
 
@@ -45,9 +36,12 @@ def score(url: str, prompt: Tokens, tokens: list[int]) -> dict[int, float]:
 
 def is_right(url: str, wording: str, case: Case) -> bool:
     request, reply = WORDINGS[wording]
-    content = f"{case.text}\n\nQuestion: {INSTRUCTIONS}\n{request(case.options)}"
+    quoted, listed = ", ".join(map(json.dumps, case.options)), "".join(f"\n- {option}" for option in case.options)
+    content = request.format(text=case.text, question=INSTRUCTIONS, quoted=quoted, listed=listed)
     prompt = post(f"{url}/tokenize", {"messages": [{"role": "user", "content": content}]})["tokens"]
-    replies = [tuple(post(f"{url}/tokenize", {"prompt": reply(option)})["tokens"]) for option in case.options]
+    replies = [
+        tuple(post(f"{url}/tokenize", {"prompt": reply.format(option=option)})["tokens"]) for option in case.options
+    ]
     probabilities = distribution(tuple(prompt), replies, functools.partial(score, url))
     return case.options[probabilities.index(max(probabilities))] == case.intent
 
