@@ -30,9 +30,9 @@ def text(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-def message(name, instructions, options, known=""):
-    options = ", ".join(map(text, options))
-    return f'{CONTEXT}\n\n{known}Question: {instructions}\nAnswer in JSON, with "{name}" set to one of: {options}'
+def message(instructions, options, known):
+    request = f"Options: {', '.join(map(text, options))}\nAnswer in JSON with the option that fits the text best."
+    return f'Text: """{CONTEXT}"""\n\n{known}{instructions}\n{request}'
 
 
 @oracle.remembered
@@ -56,7 +56,7 @@ def expected(folder, message, replies):
 
 def reference(folder, name, instructions, options, shown=None, known=""):
     replies = [text({name: option}) for option in options]
-    return expected(str(folder), message(name, instructions, shown or options, known), replies)
+    return expected(str(folder), message(instructions, shown or options, known), replies)
 
 
 @pytest.mark.parametrize(

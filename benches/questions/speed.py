@@ -26,7 +26,7 @@ FIELDS = {
     "language": ["English", "German", "French", "Spanish"],
     "channel": ["email", "chat", "letter", "call"],
 }
-PROMPT = '{context}\n\nQuestion: {name}\nAnswer in JSON, with "{name}" set to one of: {options}'
+PROMPT = 'Text: """{context}"""\n\n{name}\nOptions: {options}\nAnswer in JSON with the option that fits the text best.'
 
 
 def tokenize(weft: str, **text: Any) -> Tokens:

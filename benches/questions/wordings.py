@@ -20,10 +20,6 @@ WORDINGS = {
         'Text: """{text}"""\n\n{question}\nOptions: {quoted}\nAnswer in JSON with the option that fits the text best.',
         '{{"intent": "{option}"}}',
     ),
-    "framed sentence": (
-        'Text: """{text}"""\n\n{question}\nOptions: {quoted}\nWhich option fits the text best?',
-        'The option that fits the text best is "{option}".',
-    ),
 }
 
 
@@ -51,9 +47,10 @@ def main() -> None:
     parser.add_argument("csv", type=Path)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--messages", type=int, default=FIRST_TEST_ROW)
+    parser.add_argument("--wordings", nargs="+", choices=WORDINGS, default=WORDINGS)
     options = parser.parse_args()
     sample = cases(options.csv, 6)[:FIRST_TEST_ROW][: options.messages]
-    for wording in WORDINGS:
+    for wording in options.wordings:
         print(f"{wording}: {sum(is_right(options.url, wording, case) for case in sample)} of {len(sample)}", flush=True)
 
 

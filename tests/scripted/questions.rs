@@ -128,7 +128,7 @@ async fn the_context_is_computed_once_for_all_fields_and_orders() {
     let questions = (0..8).map(|index| (index.to_string(), question.clone())).collect();
     let usage = &ask(&stage, &"c".repeat(20_000), questions, json!({})).await["usage"];
     let computed = stage.computed.load(Relaxed) as u64;
-    assert!(computed < 20_000 + 64 * 120, "{computed}");
+    assert!(computed < 20_000 + 64 * 160, "{computed}");
     assert_eq!(usage["prompt_tokens"].as_u64().unwrap() - usage["cached_tokens"].as_u64().unwrap(), computed);
 }
 

@@ -71,7 +71,9 @@ impl Stage {
             "config.json",
             &json!({"vocab_size": tokenizer.pieces().len(), "eos_token_id": eos}).to_string(),
         );
-        write("chat_template.jinja", &format!("«{{{{ messages[-1].content }}}}»{ending}"));
+        // A typed question's script is its context, so the words before that are left out.
+        let script = r#"{{ messages[-1].content | replace('Text: """', '') }}"#;
+        write("chat_template.jinja", &format!("«{script}»{ending}"));
 
         let computed = Arc::<AtomicUsize>::default();
         let fail_at = Arc::new(AtomicUsize::new(usize::MAX));

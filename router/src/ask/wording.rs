@@ -1,6 +1,7 @@
 //! The words in which a question is put and answered.
 //!
 //! What more prompts share comes earlier: the context, earlier answers, the question, and last the options.
+//! `benches/questions/wordings.py` compares this wording with others.
 
 use serde_json::Value;
 use weft_proto::v1::Answer;
@@ -17,23 +18,26 @@ pub fn listed_question<'a>(
     options: impl Iterator<Item = &'a Value>,
 ) -> String {
     let options: Vec<_> = options.map(Value::to_string).collect();
-    question(context, seen, field, &format!("one of: {}", options.join(", ")))
+    let wanted =
+        format!("Options: {}\nAnswer in JSON with the option that fits the text best.", options.join(", "));
+    question(context, seen, field, &wanted)
 }
 
 pub fn open_question(context: &str, seen: &[Answer], field: &Field, schema: &Value) -> String {
-    question(context, seen, field, &format!("a value that fits {schema}"))
+    question(context, seen, field, &format!("Answer in JSON with a value that fits this schema: {schema}"))
 }
 
 fn question(context: &str, seen: &[Answer], field: &Field, wanted: &str) -> String {
-    let known: String = seen.iter().map(|answer| format!("{}: {}\n", answer.name, answer.value)).collect();
-    let known = if known.is_empty() { known } else { format!("Answers so far:\n{known}") };
-    let (name, instructions) = (quoted(&field.name), field.instructions.as_ref().unwrap_or(&field.name));
-    let paragraphs = [
-        context,
-        known.trim_end(),
-        &format!("Question: {instructions}\nAnswer in JSON, with {name} set to {wanted}"),
-    ];
-    paragraphs.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
+    let mut text = String::new();
+    if !context.is_empty() {
+        text += &format!("Text: \"\"\"{context}\"\"\"\n\n");
+    }
+    if !seen.is_empty() {
+        let known: String =
+            seen.iter().map(|answer| format!("{}: {}\n", answer.name, answer.value)).collect();
+        text += &format!("Answers so far:\n{known}\n");
+    }
+    format!("{text}{}\n{wanted}", field.instructions.as_ref().unwrap_or(&field.name))
 }
 
 /// The reply that gives a value.
