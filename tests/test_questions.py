@@ -5,12 +5,15 @@ import itertools
 import json
 import os
 import pty
+import signal
 import subprocess
+import threading
 
 import grpc
 import oracle
 import pytest
-from harness import ROOT, WEFT, Server, weft
+from cluster import Cluster, Etcd, eventually
+from harness import ROOT, SMOL, WEFT, Server, weft
 
 AskRequest = importlib.import_module("weft.v1.ask_pb2").AskRequest
 
@@ -128,6 +131,23 @@ def test_a_seed_gives_the_same_answers_cold_warm_and_on_other_workers(server):
         usage = ask(pair, {"topic": {**TOPIC, "permutations": "all"}, "refund": REFUND}, CONTEXT * 30)["usage"]
         prompt = usage["prompt_tokens"] / 7
         assert usage["prompt_tokens"] - usage["cached_tokens"] < 1.6 * prompt, "both workers computed the context"
+
+
+@pytest.mark.cluster
+def test_answers_outlive_their_worker(server, tmp_path):
+    questions = {"topic": {**TOPIC, "enum": [*TOPICS, "praise"], "permutations": 12}, "amount": AMOUNT}
+    with Etcd(tmp_path, members=1) as etcd, Cluster(etcd) as cluster:
+        cluster.controller()
+        router, workers = cluster.router(), {name: cluster.worker(name) for name in "ab"}
+        cluster.admin("model", "add", SMOL, "--name=smol", "--replicas=2")
+        eventually(lambda: cluster.ready() == set("ab") and router.request("/health").status == 200)
+        first = router.request("/v1/ask", {"context": CONTEXT, "questions": {"refund": REFUND}})
+        # Stopped, it holds the call's first request open until it is killed.
+        holder = workers[first.headers["x-weft-worker"]].process
+        holder.send_signal(signal.SIGSTOP)
+        threading.Timer(0.5, holder.kill).start()
+        assert ask(router, questions, seed=1)["answers"] == ask(server, questions, seed=1)["answers"]
+        assert "lost a stream" in router.log
 
 
 def test_special_tokens_in_a_question_stay_text(server):
