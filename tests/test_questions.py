@@ -135,7 +135,7 @@ def test_a_seed_gives_the_same_answers_cold_warm_and_on_other_workers(server):
 
 @pytest.mark.cluster
 def test_answers_outlive_their_worker(server, tmp_path):
-    questions = {"topic": {**TOPIC, "enum": [*TOPICS, "praise"], "permutations": 12}, "amount": AMOUNT}
+    questions = {"topic": {**TOPIC, "permutations": 3}, "refund": {**REFUND, "depends_on": ["topic"]}}
     with Etcd(tmp_path, members=1) as etcd, Cluster(etcd) as cluster:
         cluster.controller()
         router, workers = cluster.router(), {name: cluster.worker(name) for name in "ab"}
@@ -145,7 +145,7 @@ def test_answers_outlive_their_worker(server, tmp_path):
         # Stopped, it holds the call's first request open until it is killed.
         holder = workers[first.headers["x-weft-worker"]].process
         holder.send_signal(signal.SIGSTOP)
-        threading.Timer(0.5, holder.kill).start()
+        threading.Timer(1, holder.kill).start()
         assert ask(router, questions, seed=1)["answers"] == ask(server, questions, seed=1)["answers"]
         assert "lost a stream" in router.log
 
