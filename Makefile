@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 WEFT := target/release/weft
 
-.PHONY: build run test lint gpu-bundle
+.PHONY: build run test gpu-bundle
 
 build:
 	@scripts/setup.sh build
