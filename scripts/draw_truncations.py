@@ -13,7 +13,7 @@ SETTINGS = {"top_k": 8, "top_p": 0.8, "min_p": 0.1, "tfs": 0.9, "typical_p": 0.6
 SHAPES = {"A sure model": (2.0, 2), "An unsure model": (0.7, 5)}
 TOKENS = 30
 
-figure = Figure(figsize=(10, 3.4), layout="constrained")
+figure = Figure(figsize=(11.5, 3.6), layout="constrained")
 for row, (shape, (exponent, leaders)) in zip(
     figure.subplots(2, len(SETTINGS), sharey="row"), SHAPES.items(), strict=True
 ):
