@@ -64,7 +64,7 @@ def test_usage_comes_last_or_all_along(server):
 def test_the_clients_stream_helper_joins_several_choices(server):
     request = {"model": "smol", "messages": QUESTION, "n": 6, "seed": 3, "max_tokens": 3, "logprobs": True}
     with server.openai.chat.completions.stream(**request) as stream:
-        joined = stream.get_final_completion().choices
+        joined = stream.until_done().current_completion_snapshot.choices
     whole = server.openai.chat.completions.create(**request).choices
     assert [(one.message.content, one.logprobs.content) for one in joined] == [
         (one.message.content, one.logprobs.content) for one in whole

@@ -48,9 +48,12 @@ async fn wherever_a_worker_fails_the_reply_is_the_undisturbed_one() {
 
 #[tokio::test]
 async fn a_poisonous_request_is_stopped_before_it_takes_the_fleet() {
-    let stage = Stage::with_workers("", 5).await;
-    let reply: Value =
-        stage.post("/v1/completions", &json!({"prompt": [POISON, POISON]})).await.json().await.unwrap();
-    assert_eq!(reply["error"]["message"], "3 workers failed during this request, so it is given up");
-    assert_eq!(stage.chat("still served", json!({})).await.content, "still served");
+    // A dying worker's stream and its watch end in either order, so this takes several tries to see both.
+    for _ in 0..20 {
+        let stage = Stage::with_workers("", 5).await;
+        let reply: Value =
+            stage.post("/v1/completions", &json!({"prompt": [POISON, POISON]})).await.json().await.unwrap();
+        assert_eq!(reply["error"]["message"], "3 workers failed during this request, so it is given up");
+        assert_eq!(stage.chat("still served", json!({})).await.content, "still served");
+    }
 }

@@ -73,7 +73,6 @@ impl worker_server::Worker for WorkerService {
         } else {
             prepare()?
         };
-        let stopped = || Status::unavailable("the worker's engine has stopped");
         serving.inbox.send(submission).map_err(|_| stopped())?;
 
         // A stream that is cut off ends in an error, so that a router can tell it from one that is complete.
@@ -92,8 +91,17 @@ impl worker_server::Worker for WorkerService {
                 "the worker is draining, or another process has its address",
             ));
         }
-        Ok(Response::new(
-            serving.feed.subscribe().take_until(serving.draining.clone().cancelled_owned()).map(Ok).boxed(),
-        ))
+        // Only a drain ends the watch cleanly. Routers move streams off a draining worker without counting it
+        // as lost, so a crash that looked like one would let a request go on to kill every worker.
+        let draining = serving.draining.clone();
+        let events = (serving.feed.subscribe().map(Ok))
+            .take_until(draining.clone().cancelled_owned())
+            .take_until(serving.stopped.clone().cancelled_owned());
+        let farewell = stream::once(async move { (!draining.is_cancelled()).then(|| Err(stopped())) });
+        Ok(Response::new(events.chain(farewell.filter_map(std::future::ready)).boxed()))
     }
+}
+
+fn stopped() -> Status {
+    Status::unavailable("the worker's engine has stopped")
 }

@@ -193,15 +193,14 @@ impl Life {
         });
         let engine = EngineThread::spawn(load, self.worker.options).await?;
         let (metadata, tokenizer) = text.await??;
-        let stopped = CancellationToken::new();
         let serving = Serving {
             revision: assignment.source.revision.clone(),
             compiler: Compiler::new(Arc::new(tokenizer), metadata.limits(engine.capacity.context_length)),
             inbox: engine.inbox.clone(),
             feed: engine.feed.clone(),
             open_streams: Default::default(),
-            draining: stopped.child_token(),
-            stopped,
+            draining: CancellationToken::new(),
+            stopped: CancellationToken::new(),
         };
         Ok((engine, serving))
     }
