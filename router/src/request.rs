@@ -48,8 +48,7 @@ impl Prepared {
 
         let mut sampling =
             fill_defaults(sampling.unwrap_or_default(), presets, &model.metadata.recommended, is_free_chat)?;
-        // Below 2^53, so that the seed survives clients that read JSON numbers as doubles.
-        let seed = *sampling.seed.get_or_insert_with(|| rand::random_range(0..1 << 53));
+        let seed = *sampling.seed.get_or_insert_with(random_seed);
         let mut ending = ending.unwrap_or_default();
         ending.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         let prompt = model.prompter.encode(input, context_length)?;
@@ -143,4 +142,9 @@ pub async fn sized_work<T: Send + 'static>(
         return Ok(work());
     }
     tokio::task::spawn_blocking(work).await.map_err(|_| Status::internal("reading the request failed"))
+}
+
+/// Below 2^53, so that the seed survives clients that read JSON numbers as doubles.
+pub fn random_seed() -> i64 {
+    rand::random_range(0..1 << 53)
 }

@@ -6,7 +6,7 @@ use weft_core::request::{FieldError, check_count, in_range, number};
 use weft_proto::v1::AskRequest;
 
 use super::field::{Field, Form};
-use crate::{catalog::Model, protocol::Kind};
+use crate::{catalog::Model, protocol::Kind, request::random_seed};
 
 const MAX_FIELDS: usize = 64;
 /// The most rows of logits in a call: one for each branch of each order, and for each token that may be generated.
@@ -60,8 +60,7 @@ impl Plan {
             mode,
             temperature: number("temperature", settings.temperature, (Excluded(0.0), Unbounded))?
                 .map_or(1.0, f64::from),
-            // Below 2^53, so that the seed survives clients that read JSON numbers as doubles.
-            seed: settings.seed.unwrap_or_else(|| rand::random_range(0..1 << 53)),
+            seed: settings.seed.unwrap_or_else(random_seed),
             max_tokens: tokens("max_tokens", settings.max_tokens, DEFAULT_MAX_TOKENS)?,
             thinking_tokens: tokens(
                 "thinking_token_budget",
