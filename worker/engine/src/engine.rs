@@ -1,13 +1,12 @@
 //! The step loop.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tonic::Status;
 
 use crate::{
     CacheFeed,
+    activity::{Activity, Phase, Stopwatch},
     executor::{Executor, SampleRow, Samples},
     jobs::{Job, JobId, Submission},
     scheduler::{Limits, Output, Scheduler},
@@ -21,6 +20,8 @@ pub struct Engine {
     feed: CacheFeed,
     /// The last step's samples, while the device is still computing them.
     in_flight: Option<(Vec<Output>, Samples)>,
+    steps: u64,
+    stopwatch: Stopwatch,
 }
 
 impl Engine {
@@ -32,6 +33,8 @@ impl Engine {
             next_job: 0,
             feed: CacheFeed::default(),
             in_flight: None,
+            steps: 0,
+            stopwatch: Stopwatch::new(),
         }
     }
 
@@ -55,8 +58,9 @@ impl Engine {
 
     /// Runs one step, and returns whether there was anything to do.
     pub fn step(&mut self) -> Result<bool> {
+        let now = self.stopwatch.start();
         self.tend_jobs();
-        for job in self.scheduler.overdue(Instant::now()) {
+        for job in self.scheduler.overdue(now) {
             self.shed(job, "the request waited too long for its turn; try again");
         }
         let (plan, outputs) = self.scheduler.plan();
@@ -64,14 +68,19 @@ impl Engine {
         self.feed.publish(self.scheduler.take_cache_news());
         let has_work = !plan.tokens.is_empty();
         let had_samples = self.in_flight.is_some();
+        self.stopwatch.lap(Phase::Schedule);
         if has_work {
             self.executor.forward(&plan)?;
+            self.steps += 1;
+            self.stopwatch.lap(Phase::Forward);
         }
         // The rows depend on the previous tokens, so those are awaited here, while the device is busy.
         self.commit()?;
         if !outputs.is_empty() {
             let rows: Vec<_> = outputs.iter().map(|&output| self.row(output)).collect();
+            self.stopwatch.lap(Phase::Mask);
             let samples = self.executor.sample(&rows)?;
+            self.stopwatch.lap(Phase::Sample);
             let is_ready = matches!(samples, Samples::Ready(_));
             self.in_flight = Some((outputs, samples));
             if is_ready {
@@ -87,12 +96,18 @@ impl Engine {
 
     fn commit(&mut self) -> Result<()> {
         let Some((outputs, samples)) = self.in_flight.take() else { return Ok(()) };
-        for (output, sampled) in outputs.into_iter().zip(samples.wait()?) {
+        let is_pending = matches!(samples, Samples::Pending(_));
+        let samples = samples.wait()?;
+        if is_pending {
+            self.stopwatch.lap(Phase::Wait);
+        }
+        for (output, sampled) in outputs.into_iter().zip(samples) {
             if let Some(job) = self.jobs.get_mut(&output.job) {
                 job.accept(output, sampled, &mut self.scheduler);
             }
         }
         self.tend_jobs();
+        self.stopwatch.lap(Phase::Output);
         Ok(())
     }
 
@@ -109,7 +124,8 @@ impl Engine {
         self.scheduler.available_blocks()
     }
 
-    pub fn preemptions(&self) -> u64 {
-        self.scheduler.preemptions()
+    pub fn activity(&self) -> Activity {
+        let (totals, occupancy) = (self.scheduler.totals(), self.scheduler.occupancy());
+        Activity { steps: self.steps, time: self.stopwatch.time, totals, occupancy }
     }
 }

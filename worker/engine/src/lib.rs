@@ -2,6 +2,7 @@
 //!
 //! It drives an [`executor::Executor`] and links no libtorch, so all of it can be tested on a scripted model.
 
+mod activity;
 mod engine;
 pub mod executor;
 mod feed;
@@ -14,6 +15,7 @@ mod thread;
 mod worker;
 
 pub use self::{
+    activity::{Activity, Occupancy, Phase, Timeline, Totals},
     engine::Engine,
     feed::CacheFeed,
     guide::{Compiler, Guide},

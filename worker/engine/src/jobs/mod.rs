@@ -18,6 +18,7 @@ use weft_proto::{
 
 use self::{beam::BeamSearch, stream::TokenStream};
 use crate::{
+    activity::Timeline,
     executor::{Ranked, Sample, SampleRow, Sampled},
     guide::Compiler,
     sampler::Sampler,
@@ -92,6 +93,10 @@ impl Submission {
         let (sender, events) = mpsc::channel(MAX_BACKLOG + BACKLOG_RESERVE);
         Ok((Self { generation, sampler, sequence, sender }, events))
     }
+
+    pub fn timeline(&self) -> Arc<Timeline> {
+        self.sequence.timeline.clone()
+    }
 }
 
 impl Job {
@@ -120,7 +125,11 @@ impl Job {
         if self.outbox.finished {
             return;
         }
-        self.outbox.cached_tokens = scheduler.get(output.sequence).cached_tokens();
+        let sequence = scheduler.get(output.sequence);
+        self.outbox.cached_tokens = sequence.cached_tokens();
+        if output.predicts >= self.generation.prompt.len() {
+            sequence.timeline.note_output();
+        }
         match sampled {
             Err(fault) => {
                 self.outbox.fail(&self.search.failure(output).unwrap_or_else(|| fault.message().into()))

@@ -41,6 +41,11 @@ impl BlockPool {
         self.capacity - self.blocks.len() + self.empty.len() + self.evictable.len()
     }
 
+    /// How many of those can still be found.
+    pub fn evictable(&self) -> usize {
+        self.evictable.len()
+    }
+
     pub fn allocate(&mut self) -> Option<BlockId> {
         let id = self.empty.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
         self.blocks[id as usize].holders = 1;

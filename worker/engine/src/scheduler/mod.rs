@@ -14,7 +14,10 @@ use weft_core::{TokenId, blocks::BlockHash};
 
 use self::cache::BlockPool;
 pub use self::{planning::Output, sequence::Sequence};
-use crate::jobs::JobId;
+use crate::{
+    activity::{Occupancy, Totals},
+    jobs::JobId,
+};
 
 pub type SequenceId = u64;
 
@@ -38,14 +41,14 @@ pub struct Scheduler {
     running: Vec<SequenceId>,
     waiting: BTreeSet<(Instant, SequenceId)>,
     next_id: SequenceId,
-    preemptions: u64,
+    totals: Totals,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (sequences, running, waiting) = Default::default();
         let pool = BlockPool::new(limits.cache_blocks);
-        Self { limits, pool, sequences, running, waiting, next_id: 0, preemptions: 0 }
+        Self { limits, pool, sequences, running, waiting, next_id: 0, totals: Totals::default() }
     }
 
     pub fn add(&mut self, job: JobId, mut sequence: Sequence) -> SequenceId {
@@ -125,8 +128,18 @@ impl Scheduler {
         self.pool.available()
     }
 
-    pub fn preemptions(&self) -> u64 {
-        self.preemptions
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            used_blocks: self.limits.cache_blocks - self.pool.available(),
+            cached_blocks: self.pool.evictable(),
+            free_blocks: self.pool.available() - self.pool.evictable(),
+        }
     }
 
     fn get_mut(&mut self, id: SequenceId) -> &mut Sequence {
@@ -141,9 +154,10 @@ impl Scheduler {
         self.running.retain(|&other| other != id);
         let (sequence, pool) = self.with_pool(id);
         sequence.release_blocks(pool);
+        sequence.timeline.note_preemption();
         let due = sequence.due();
         self.waiting.insert((due, id));
-        self.preemptions += 1;
+        self.totals.preemptions += 1;
         tracing::debug!(sequence = id, "preempted");
     }
 }

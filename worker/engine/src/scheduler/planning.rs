@@ -36,11 +36,14 @@ impl Scheduler {
         let mut step = Step::default();
         self.grow_running(&mut step.plan);
         self.plan_prefill(&mut step);
+        let prefill_tokens = step.plan.tokens.len();
         for id in self.running.clone() {
             if self.get(id).pending() == 1 && !step.planned.contains(&id) {
                 self.plan_chunk(id, 1, &mut step);
             }
         }
+        self.totals.prefill_tokens += prefill_tokens as u64;
+        self.totals.decode_tokens += (step.plan.tokens.len() - prefill_tokens) as u64;
         (step.plan, step.outputs)
     }
 
@@ -120,6 +123,7 @@ impl Scheduler {
             if needed <= self.pool.available() && self.running.len() < self.limits.max_sequences {
                 self.waiting.remove(&(sequence.due(), id));
                 self.running.push(id);
+                self.totals.cached_tokens += (prefix.len() * BLOCK_TOKENS) as u64;
                 let (sequence, pool) = self.with_pool(id);
                 sequence.take_blocks(prefix, pool);
                 return true;

@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Reverse,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,7 +13,7 @@ use weft_core::{
 };
 
 use super::cache::BlockPool;
-use crate::{executor::BlockId, jobs::JobId};
+use crate::{activity::Timeline, executor::BlockId, jobs::JobId};
 
 /// Each level of priority is worth this much time in the queue, so that low priority waits but never starves.
 const HEAD_START: Duration = Duration::from_secs(30);
@@ -35,6 +36,8 @@ pub struct Sequence {
     pub(super) cached_tokens: Option<usize>,
     /// A paused sequence is not planned, and is the first to lose its blocks.
     pub(super) paused: bool,
+    /// Beams share their request's.
+    pub timeline: Arc<Timeline>,
     root: BlockHash,
     hashes: Vec<BlockHash>,
     /// Empty unless the sequence is running.
@@ -66,6 +69,7 @@ impl Sequence {
             latest_row: 0,
             cached_tokens: None,
             paused: false,
+            timeline: Arc::default(),
             root,
             blocks: Vec::new(),
             computed: 0,
@@ -123,6 +127,7 @@ impl Sequence {
 
     /// Takes the cached prefix, and new blocks for the other tokens. The caller has made sure of the room.
     pub(super) fn take_blocks(&mut self, prefix: Vec<BlockId>, pool: &mut BlockPool) {
+        self.timeline.note_admission();
         pool.share(&prefix);
         (self.published, self.computed) = (prefix.len(), prefix.len() * BLOCK_TOKENS);
         self.cached_tokens.get_or_insert(self.computed);

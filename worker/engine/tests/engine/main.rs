@@ -6,7 +6,7 @@ mod simulated;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::json;
 use tonic::Code;
-use weft_engine::Limits;
+use weft_engine::{Limits, Occupancy, Totals};
 use weft_proto::{internal::v1::RunRequest, v1::Priority};
 
 use self::rig::{ROOMY, Rig, alone, request};
@@ -69,7 +69,7 @@ fn under_random_arrivals_cancels_and_pressure_outputs_hold_and_every_block_retur
             (limits.cache_blocks, false),
             "seed {seed}"
         );
-        preemptions += rig.engine.preemptions();
+        preemptions += rig.engine.activity().totals.preemptions;
     }
     assert!(preemptions > 1000, "only {preemptions} preemptions were tested");
 }
@@ -82,6 +82,23 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
             (0..8).map(|own| rig.submit(&request((0..160).chain([own]), 1, json!({})))).collect();
         rig.finish(&mut readers);
         assert_eq!(rig.computed_tokens(), 160 + 8);
+    }
+}
+
+#[test]
+fn the_activity_accounts_for_every_token_and_block() {
+    for overlaps in [false, true] {
+        let mut rig = Rig::new(ROOMY, overlaps);
+        rig.run(&request(0..40, 5, json!({})));
+        let _reader = rig.submit(&request(0..50, 5, json!({})));
+        let idle = Occupancy { waiting: 1, cached_blocks: 2, free_blocks: 998, ..Occupancy::default() };
+        assert_eq!(rig.engine.activity().occupancy, idle);
+
+        rig.engine.step().unwrap();
+        let activity = rig.engine.activity();
+        let busy = Occupancy { running: 1, used_blocks: 4, free_blocks: 996, ..Occupancy::default() };
+        let totals = Totals { cached_tokens: 32, prefill_tokens: 40 + 18, decode_tokens: 4, preemptions: 0 };
+        assert_eq!((activity.steps, activity.occupancy, activity.totals), (6, busy, totals));
     }
 }
 
