@@ -1,15 +1,18 @@
 //! The `weft` binary: argument parsing and wiring.
 
+mod logging;
 mod roles;
 
 use std::{
-    io::{self, IsTerminal},
+    io::{self, Write},
     process::ExitCode,
 };
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, builder::FalseyValueParser};
-use tracing_subscriber::EnvFilter;
+use weft_core::telemetry::Telemetry;
+
+use self::logging::Logging;
 
 /// Serves language models from a cluster.
 #[derive(Parser)]
@@ -17,15 +20,8 @@ use tracing_subscriber::EnvFilter;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// What to log: a level, or a filter like weft=info,weft_engine=debug.
-    #[arg(
-        long,
-        global = true,
-        default_value = "error,weft=info",
-        value_name = "FILTER",
-        help_heading = "Logging"
-    )]
-    log: String,
+    #[command(flatten)]
+    logging: Logging,
 }
 
 #[derive(Subcommand)]
@@ -58,12 +54,30 @@ enum Command {
     /// Checks this machine's libraries and devices, and each tuned kernel against its reference.
     #[cfg(feature = "worker")]
     Doctor(weft_compute::Doctor),
+    /// Prints a shell's completion script, as in `source <(weft completions bash)`.
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    /// What a role is called in its telemetry. The other commands have none.
+    fn service_name(&self) -> Option<&'static str> {
+        match self {
+            #[cfg(feature = "worker")]
+            Self::Serve(_) => Some("weft"),
+            Self::Router(_) => Some("weft-router"),
+            #[cfg(feature = "worker")]
+            Self::Worker(_) => Some("weft-worker"),
+            Self::Controller(_) => Some("weft-controller"),
+            _ => None,
+        }
+    }
 }
 
 fn main() -> ExitCode {
     let matches = with_variables(Arguments::command()).get_matches();
-    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match run(arguments) {
+    let Arguments { command, logging } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match logging.start().and_then(|()| run(command)) {
         Ok(()) => ExitCode::SUCCESS,
         // A reader such as `head` has all that it wanted.
         Err(error)
@@ -72,19 +86,14 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            logging.report(&error);
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(Arguments { command, log }: Arguments) -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(log).map_err(|error| anyhow::anyhow!("--log: {error}"))?)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+fn run(command: Command) -> Result<()> {
+    let telemetry = command.service_name().map(Telemetry::start).transpose()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -103,10 +112,21 @@ fn run(Arguments { command, log }: Arguments) -> Result<()> {
             Command::Bench(bench) => bench.run().await,
             #[cfg(feature = "worker")]
             Command::Doctor(doctor) => doctor.run(),
+            Command::Completions { shell } => print_completions(shell),
         }
     });
     runtime.shutdown_background();
+    if let Some(telemetry) = telemetry {
+        telemetry.finish();
+    }
     outcome
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics when a write fails, as into a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "weft", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Lets a `WEFT_*` variable stand for each flag: `--kv-cache` is `WEFT_KV_CACHE`.

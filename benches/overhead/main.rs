@@ -1,6 +1,9 @@
 //! What Weft itself costs around a model: routing, streaming, memory and constraints.
+//!
+//! With the argument `telemetry`, it measures what that costs instead.
 
 mod rig;
+mod telemetry;
 
 use std::{
     mem::ManuallyDrop,
@@ -29,6 +32,11 @@ type Client = InferenceClient<Channel>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    match std::env::args().nth(1).as_deref() {
+        Some("telemetry") => return telemetry::compare().await,
+        Some(telemetry::SERVE) => return telemetry::serve().await,
+        _ => {}
+    }
     decision();
     // Its runtimes may not be dropped inside this one.
     let rig = ManuallyDrop::new(Rig::start(MODEL).await?);

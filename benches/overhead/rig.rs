@@ -96,12 +96,16 @@ impl Rig {
 
 /// The CPU time so far of the threads whose name passes.
 pub fn cpu_time(counts: impl Fn(&str) -> bool) -> Duration {
+    cpu_time_of(std::process::id(), counts)
+}
+
+pub fn cpu_time_of(process: u32, counts: impl Fn(&str) -> bool) -> Duration {
     let read = |task: &Path| {
         counts(fs::read_to_string(task.join("comm")).ok()?.trim()).then_some(())?;
         fs::read_to_string(task.join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
     };
     Duration::from_nanos(
-        fs::read_dir("/proc/self/task")
+        fs::read_dir(format!("/proc/{process}/task"))
             .into_iter()
             .flatten()
             .flatten()

@@ -3,9 +3,11 @@
 mod admin;
 mod placement;
 mod status;
+mod telemetry;
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
+use opentelemetry::metrics::Counter;
 use weft_core::{
     cluster::{Cluster, Condition, Key, Leader, Registration, Store, Write},
     security::ClusterAccess,
@@ -21,13 +23,20 @@ pub struct Controller {
     store: Store,
     identity: Leader,
     candidacy: Registration,
+    placements: Counter<u64>,
 }
 
 impl Controller {
     /// Stands for election. Operators know the controller by `address`.
     pub fn new(store: Store, address: String, access: &ClusterAccess) -> Self {
         let identity = Leader { address, incarnation: rand::random(), token_check: access.token_check() };
-        Self { candidacy: store.campaign(Key::Leader, &identity), store, identity }
+        telemetry::observe(&store, identity.clone());
+        Self {
+            candidacy: store.campaign(Key::Leader, &identity),
+            store,
+            identity,
+            placements: telemetry::placements(),
+        }
     }
 
     /// Keeps the assignments in step with the specs and the workers, whenever it is the leader.
@@ -62,6 +71,7 @@ impl Controller {
             {
                 return false;
             }
+            self.placements.add(part.len() as u64, &[]);
         }
         true
     }

@@ -1,4 +1,5 @@
-//! What every role shares: requests and their validation, model files, block hashes and cluster records.
+//! What every role shares: requests and their validation, model files, block hashes, cluster records and
+//! telemetry.
 
 pub mod blocks;
 pub mod cluster;
@@ -7,6 +8,7 @@ pub mod net;
 pub mod prelude;
 pub mod request;
 pub mod security;
+pub mod telemetry;
 
 /// An index into a model's vocabulary.
 pub type TokenId = u32;

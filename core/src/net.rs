@@ -31,12 +31,14 @@ pub fn with_reflection() -> Result<Routes> {
     Ok(Routes::new(reflection().build_v1()?).add_service(reflection().build_v1alpha()?))
 }
 
+pub fn machine_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
+}
+
 /// The name by which other machines reach a listener: its address, or this machine's name if it has them all.
 pub fn host_name(listening: SocketAddr) -> String {
     match listening.ip() {
-        any if any.is_unspecified() => {
-            std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
-        }
+        any if any.is_unspecified() => machine_name(),
         IpAddr::V6(address) => format!("[{address}]"),
         IpAddr::V4(address) => address.to_string(),
     }

@@ -1,15 +1,21 @@
 //! Who is calling: API keys, and the salt that keeps each key's cached prompts its own.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use tonic::Status;
 use weft_core::security::{Secret, digest};
 
+use crate::telemetry::Call;
+
 /// One request, and the tenant that it is for.
 #[derive(Clone)]
 pub struct Caller {
-    /// Names the request in headers and logs.
-    pub request_id: String,
+    pub call: Arc<Call>,
+    pub tenant: Tenant,
+}
+
+#[derive(Clone)]
+pub struct Tenant {
     /// Without it, one tenant could tell another's prompts by how fast they are answered. It follows from
     /// the key alone, so it is the same on every router.
     pub salt: Vec<u8>,
@@ -23,15 +29,15 @@ impl ApiKeys {
     }
 
     /// Checks an Authorization header. With no keys, everyone is let in, as one tenant.
-    pub fn admit(&self, header: &[u8], request_id: String) -> Result<Caller, Status> {
+    pub fn admit(&self, header: &[u8]) -> Result<Tenant, Status> {
         if self.0.is_empty() {
-            return Ok(Caller { request_id, salt: Vec::new() });
+            return Ok(Tenant { salt: Vec::new() });
         }
         let key = self.0.get(&digest(header));
         let key = key.ok_or_else(|| {
             Status::unauthenticated("the API key is missing or wrong; send it as a bearer token")
         })?;
-        Ok(Caller { request_id, salt: blake3::derive_key("weft tenant salt", key.as_bytes()).into() })
+        Ok(Tenant { salt: blake3::derive_key("weft tenant salt", key.as_bytes()).into() })
     }
 }
 

@@ -18,6 +18,7 @@ use crate::{
     prompt::Prompter,
     protocol::Protocol,
     routing::{Candidate, Pool, PoolSettings},
+    telemetry::{self, Call},
 };
 
 const LOAD_RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -99,11 +100,17 @@ impl Catalog {
         Readiness { catalog: self.clone(), changes: self.settings.changed.subscribe() }
     }
 
-    /// An empty name stands for the only model.
+    /// Like [`Self::find`], and tells the call which model it is for, even if no worker has that now.
+    pub fn find_for(&self, call: &Call, name: &str) -> Result<Served, Status> {
+        if let Some((name, _)) = named(&self.entries.read(), name) {
+            call.set_model(name);
+        }
+        self.find(name)
+    }
+
     pub fn find(&self, name: &str) -> Result<Served, Status> {
         let entries = self.entries.read();
-        let only = entries.iter().next().filter(|_| name.is_empty() && entries.len() == 1);
-        match only.or_else(|| entries.get_key_value(name)) {
+        match named(&entries, name) {
             Some((name, entry)) => entry.served().ok_or_else(|| match entry.failure() {
                 Some(reason) => Status::unavailable(format!("model {name:?} could not be loaded: {reason}")),
                 None => unavailable(name),
@@ -135,6 +142,18 @@ impl Catalog {
         };
         self.entries.read().values().filter_map(Entry::served).map(describe).collect()
     }
+
+    /// How many workers serve each model, including those that none does.
+    pub fn reachable_workers(&self) -> Vec<(String, usize)> {
+        let workers = |entry: &Entry| entry.served().map_or(0, |served| served.model.pool.len());
+        self.entries.read().iter().map(|(name, entry)| (name.clone(), workers(entry))).collect()
+    }
+}
+
+/// An empty name stands for the only model.
+fn named<'a>(entries: &'a BTreeMap<String, Entry>, name: &str) -> Option<(&'a String, &'a Entry)> {
+    let only = entries.iter().next().filter(|_| name.is_empty() && entries.len() == 1);
+    only.or_else(|| entries.get_key_value(name))
 }
 
 pub fn unavailable(name: &str) -> Status {
@@ -193,6 +212,7 @@ impl Entry {
 
 impl Version {
     fn load(name: String, source: ModelSource, settings: PoolSettings) -> Self {
+        telemetry::introduce(&name);
         let (pool, (publisher, model)) =
             (Pool::new(source.revision.clone(), settings.clone()), watch::channel(None));
         let version = Self { source: source.clone(), pool: pool.clone(), model };

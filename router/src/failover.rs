@@ -7,15 +7,29 @@ use std::{sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use futures::stream::BoxStream;
+use opentelemetry::{
+    KeyValue,
+    global::BoxedSpan,
+    trace::{SpanBuilder, SpanKind},
+};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status, Streaming};
-use weft_core::request::FieldError;
+use tonic::{Code, Request, Status, Streaming, metadata::MetadataMap};
+use weft_core::{
+    request::FieldError,
+    telemetry::{
+        WORKER, error_type,
+        spans::{Parent, mark_failed},
+    },
+};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::FinishReason,
 };
 
-use crate::routing::{Lease, Link, Pool, Prompt};
+use crate::{
+    routing::{Lease, Link, Pool, Prompt},
+    telemetry::{Call, Handover},
+};
 
 /// A request that kills every worker it meets is stopped at this many.
 const MAX_WORKERS_LOST: usize = 3;
@@ -25,12 +39,21 @@ const WORKER_PATIENCE: Duration = Duration::from_secs(60);
 pub type Events = BoxStream<'static, Result<RunEvent, Status>>;
 
 pub struct Resumable {
-    pub request_id: String,
+    pub call: Arc<Call>,
     /// What a worker needs to go on from here.
     pub run: RunRequest,
     pub prompt: Prompt,
     pub pool: Arc<Pool>,
     pub giving_up: CancellationToken,
+}
+
+/// One worker's part of a stream.
+struct Attempt {
+    events: Option<Streaming<RunEvent>>,
+    is_decoding: bool,
+    /// Beams can't be resumed, so they are held until all have come, and else searched again.
+    beams: Vec<RunEvent>,
+    span: BoxedSpan,
 }
 
 /// Why a worker's part of a stream ended.
@@ -49,14 +72,12 @@ impl Resumable {
         Box::pin(try_stream! {
             let (mut avoided, mut lost) = (Vec::new(), 0);
             loop {
-                let (mut stream, mut is_decoding) = (None, false);
-                // Beams can't be resumed, so they are held until all have come, and else searched again.
-                let mut beams = Vec::new();
+                let mut attempt = self.attempt(&lease);
                 let status = loop {
-                    match self.next_turn(&lease.link, &mut stream).await {
-                        Turn::Event(event) if event.score.is_some() && is_beam_search => beams.push(event),
+                    match self.next_turn(&lease.link, &mut attempt).await {
+                        Turn::Event(event) if event.score.is_some() && is_beam_search => attempt.beams.push(event),
                         Turn::Event(event) => {
-                            if !event.tokens.is_empty() && !std::mem::replace(&mut is_decoding, true) {
+                            if !event.tokens.is_empty() && !std::mem::replace(&mut attempt.is_decoding, true) {
                                 lease.begin_decoding();
                             }
                             let is_last = event.finish_reason() != FinishReason::Unspecified;
@@ -66,34 +87,47 @@ impl Resumable {
                                 return;
                             }
                         }
-                        Turn::Complete if !beams.is_empty() => {
-                            for beam in beams {
+                        Turn::Complete if !attempt.beams.is_empty() => {
+                            for beam in attempt.beams.drain(..) {
                                 yield beam;
                             }
                             return;
                         }
                         Turn::Complete => break Status::unavailable("the stream ended early"),
                         Turn::Lost(status) => break status,
-                        Turn::Moved(other) => (lease, stream, is_decoding, beams) = (other, None, false, Vec::new()),
+                        Turn::Moved(other) => {
+                            drop((attempt, self.call.begin_failover(Handover::Drained, self.run.generated.len())));
+                            (attempt, lease) = (self.attempt(&other), other);
+                        }
                         Turn::GivenUp => {
                             yield RunEvent { finish_reason: FinishReason::Cancelled.into(), ..RunEvent::default() };
                             return;
                         }
                     }
                 };
+                mark_failed(&mut attempt.span, error_type(status.code()));
                 avoided.push(lease.link.clone());
-                drop(lease);
+                drop((attempt, lease));
                 lease = self.recover(status, &avoided, &mut lost).await?;
             }
         })
     }
 
-    async fn next_turn(&self, link: &Link, stream: &mut Option<Streaming<RunEvent>>) -> Turn {
+    fn attempt(&self, lease: &Lease) -> Attempt {
+        let span = SpanBuilder::from_name("attempt").with_kind(SpanKind::Client);
+        let span =
+            self.call.trace.start(span.with_attributes([KeyValue::new(WORKER, lease.link.id.clone())]));
+        Attempt { events: None, is_decoding: false, beams: Vec::new(), span }
+    }
+
+    async fn next_turn(&self, link: &Link, attempt: &mut Attempt) -> Turn {
         let next_event = async {
-            if stream.is_none() {
-                *stream = Some(link.client.clone().run(self.run.clone()).await?.into_inner());
+            if attempt.events.is_none() {
+                let headers = MetadataMap::from_headers(Parent::of(&attempt.span).to_headers());
+                let request = Request::from_parts(headers, Default::default(), self.run.clone());
+                attempt.events = Some(link.client.clone().run(request).await?.into_inner());
             }
-            stream.as_mut().expect("it was just opened").message().await
+            attempt.events.as_mut().expect("it was just opened").message().await
         };
         // While no other worker can take the stream, a draining one goes on with it.
         let successor = async {
@@ -125,15 +159,20 @@ impl Resumable {
         avoided: &[Arc<Link>],
         lost: &mut usize,
     ) -> Result<Lease, Status> {
-        match status.code() {
+        let handover = match status.code() {
             Code::InvalidArgument | Code::ResourceExhausted => return Err(refusal(&status)),
             // The worker had unloaded the model before the request arrived, so the request did it no harm.
-            Code::FailedPrecondition => {}
-            _ => *lost += 1,
-        }
+            Code::FailedPrecondition => Handover::Drained,
+            _ => {
+                *lost += 1;
+                Handover::Lost
+            }
+        };
+        let _until_another_is_found = self.call.begin_failover(handover, self.run.generated.len());
         let worker = avoided.last().map(|link| link.id.as_str());
         tracing::warn!(
-            request = self.request_id,
+            request = self.call.id,
+            trace_id = self.call.trace.trace_id(),
             worker,
             tokens = self.run.generated.len(),
             "lost a stream: {}",

@@ -25,6 +25,7 @@ use crate::{
     caller::{Caller, new_request_id},
     reply::Reply,
     request::Prepared,
+    telemetry::{Call, Operation},
 };
 
 const CANCELLATIONS_AT_ONCE: usize = 4096;
@@ -34,8 +35,8 @@ pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: Cancellatio
     tokio::spawn(report_health(reporter, router.readiness()));
     let (server, gatekeeper) = (router.tls.grpc_server()?, router.clone());
     let admit = move |mut request: Request<()>| {
-        let caller = gatekeeper.api_keys.admit(security::presented(request.metadata()), new_request_id())?;
-        request.extensions_mut().insert(caller);
+        let tenant = gatekeeper.api_keys.admit(security::presented(request.metadata()))?;
+        request.extensions_mut().insert(tenant);
         Ok(request)
     };
     let inference = InferenceServer::from_arc(router).max_decoding_message_size(net::MAX_MESSAGE_BYTES);
@@ -60,9 +61,15 @@ async fn report_health(reporter: HealthReporter, mut readiness: Readiness) {
     }
 }
 
-fn opened<T>(request: Request<T>) -> (Caller, T) {
-    let (_, mut extensions, message) = request.into_parts();
-    (extensions.remove().expect("the interceptor has admitted the caller"), message)
+fn opened<T>(request: Request<T>, operation: Operation) -> (Caller, T) {
+    let (headers, mut extensions, message) = request.into_parts();
+    let tenant = extensions.remove().expect("the interceptor has admitted the caller");
+    (Caller { call: Call::begin(new_request_id(), operation, &headers.into_headers()), tenant }, message)
+}
+
+fn opened_generation(request: Request<GenerateRequest>) -> (Caller, GenerateRequest) {
+    let is_chat = !request.get_ref().messages.is_empty();
+    opened(request, if is_chat { Operation::Chat } else { Operation::TextCompletion })
 }
 
 /// A response with the headers that say which request and worker it is.
@@ -79,7 +86,7 @@ fn identified<T>(id: &str, worker: &str, message: T) -> Response<T> {
 impl Router {
     async fn respond(&self, caller: &Caller, request: Prepared) -> Result<Response<Reply>, Status> {
         let reply = self.start(caller, request).await?;
-        Ok(identified(&caller.request_id, &reply.worker.clone(), reply))
+        Ok(identified(&caller.call.id, &reply.worker.clone(), reply))
     }
 
     async fn respond_whole(
@@ -90,37 +97,14 @@ impl Router {
         let (headers, reply, extensions) = self.respond(caller, request).await?.into_parts();
         Ok(Response::from_parts(headers, reply.whole().await?, extensions))
     }
-}
 
-#[tonic::async_trait]
-impl Inference for Router {
-    type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse, Status>>;
-
-    async fn generate(
+    async fn respond_with_scores(
         &self,
-        request: Request<GenerateRequest>,
-    ) -> Result<Response<GenerateResponse>, Status> {
-        let (caller, request) = opened(request);
-        self.respond_whole(&caller, self.prepare(request).await?).await
-    }
-
-    async fn generate_stream(
-        &self,
-        request: Request<GenerateRequest>,
-    ) -> Result<Response<Self::GenerateStreamStream>, Status> {
-        let (caller, request) = opened(request);
-        let request = self.prepare(request).await?;
-        if request.is_beam_search {
-            return Err(FieldError::new("use_beam_search", "cannot be streamed; call Generate").into());
-        }
-        Ok(self.respond(&caller, request).await?.map(|reply| reply.pieces))
-    }
-
-    async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        let (
-            caller,
-            ScoreRequest { model, prompt, token_ids, messages, top_logprobs, first_token, priority },
-        ) = opened(request);
+        caller: &Caller,
+        request: ScoreRequest,
+    ) -> Result<Response<ScoreResponse>, Status> {
+        let ScoreRequest { model, prompt, token_ids, messages, top_logprobs, first_token, priority } =
+            request;
         alternatives("top_logprobs", Some(top_logprobs))?;
         let request = GenerateRequest {
             model,
@@ -133,7 +117,10 @@ impl Inference for Router {
             ..GenerateRequest::default()
         };
         let response = self
-            .respond_whole(&caller, self.prepare_scoring_from(request, first_token.unwrap_or(1)).await?)
+            .respond_whole(
+                caller,
+                self.prepare_scoring_from(caller, request, first_token.unwrap_or(1)).await?,
+            )
             .await?;
         if let Some(failed) = response.get_ref().choices.iter().find_map(crate::reply::failure) {
             return Err(failed);
@@ -144,11 +131,45 @@ impl Inference for Router {
             usage: whole.usage,
         }))
     }
+}
+
+#[tonic::async_trait]
+impl Inference for Router {
+    type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse, Status>>;
+
+    async fn generate(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<GenerateResponse>, Status> {
+        let (caller, request) = opened_generation(request);
+        let handler = async { self.respond_whole(&caller, self.prepare(&caller, request).await?).await };
+        caller.call.answer(handler).await
+    }
+
+    async fn generate_stream(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<Self::GenerateStreamStream>, Status> {
+        let (caller, request) = opened_generation(request);
+        let handler = async {
+            let request = self.prepare(&caller, request).await?;
+            if request.is_beam_search {
+                return Err(FieldError::new("use_beam_search", "cannot be streamed; call Generate").into());
+            }
+            Ok(self.respond(&caller, request).await?.map(|reply| reply.pieces))
+        };
+        caller.call.answer(handler).await
+    }
+
+    async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
+        let (caller, request) = opened(request, Operation::Score);
+        caller.call.answer(self.respond_with_scores(&caller, request)).await
+    }
 
     async fn ask(&self, request: Request<AskRequest>) -> Result<Response<AskResponse>, Status> {
-        let (caller, request) = opened(request);
-        let (answers, worker) = Router::ask(self, &caller, request).await?;
-        Ok(identified(&caller.request_id, &worker, answers))
+        let (caller, request) = opened(request, Operation::Ask);
+        let (answers, worker) = caller.call.answer(Router::ask(self, &caller, request)).await?;
+        Ok(identified(&caller.call.id, &worker, answers))
     }
 
     async fn tokenize(

@@ -17,6 +17,7 @@ mod reply;
 mod request;
 mod routing;
 mod structure;
+mod telemetry;
 mod tools;
 
 use std::{sync::Arc, time::Duration};
@@ -55,7 +56,7 @@ pub struct Router {
 
 impl Router {
     pub fn new(store: &Store, presets: Presets, options: RouterOptions, access: ClusterAccess) -> Arc<Self> {
-        Arc::new(Self {
+        let router = Self {
             catalog: Catalog::follow(
                 store,
                 PoolSettings { policy: options.routing, access, changed: Default::default() },
@@ -65,7 +66,9 @@ impl Router {
             tls: options.tls,
             streams: Arc::new(Semaphore::new(options.max_streams.get() as usize)),
             giving_up: CancellationToken::new(),
-        })
+        };
+        telemetry::observe(&router);
+        Arc::new(router)
     }
 
     /// Ends every open reply now, as when no worker is left to finish one.

@@ -7,8 +7,16 @@ use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use opentelemetry::{
+    KeyValue,
+    trace::{Span, SpanBuilder},
+};
 use tonic::Status;
-use weft_core::{blocks::BlockHash, cluster::WorkerId};
+use weft_core::{
+    blocks::BlockHash,
+    cluster::WorkerId,
+    telemetry::{WORKER, spans::count},
+};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::{Choice, FinishReason, GenerateResponse, Usage},
@@ -17,11 +25,12 @@ use weft_proto::{
 use crate::{
     Router,
     caller::Caller,
-    catalog::unavailable,
+    catalog::{Model, unavailable},
     failover::{Events, Resumable},
     output::{ChoiceWriter, TextRules, spelled},
     request::Prepared,
-    routing::Prompt,
+    routing::{Lease, Prompt},
+    telemetry::Tally,
 };
 
 /// A reply that a worker has begun. Dropping it cancels the work.
@@ -61,23 +70,22 @@ impl Reply {
 impl Router {
     /// Returns once the first token is there, so that a refusal comes before the first byte of a stream.
     pub(crate) async fn start(&self, caller: &Caller, request: Prepared) -> Result<Reply, Status> {
-        let (id, seed) = (caller.request_id.clone(), request.seed());
+        let (id, seed) = (caller.call.id.clone(), request.seed());
         let Prepared { model, run, choices, is_beam_search, rules } = request;
         let busy = |_| Status::resource_exhausted("the router has reached --max-streams; try again");
         let permit = self.streams.clone().try_acquire_many_owned(choices).map_err(busy)?;
-        let prompt = Prompt::new(BlockHash::root(&run.revision, &caller.salt), &run.prompt);
-        let lease = model.pool.dispatch(&prompt, &[]).ok_or_else(|| unavailable(&model.name))?;
-        let worker = lease.link.id.clone();
-        tracing::debug!(request = id, worker, prompt_tokens = run.prompt.len(), "dispatched");
+        let (prompt, lease) = route(caller, &model, &run)?;
+        let (worker, predicted_tokens) = (lease.link.id.clone(), lease.predicted_tokens());
 
         // Each choice is a stream of its own. The worker's prefix cache makes them share the prompt.
         let (streams, choices_per_stream) = if is_beam_search { (1, choices) } else { (choices, 1) };
         let siblings: Vec<_> = (1..streams).map(|_| lease.sibling()).collect();
         let resumable = |(lease, choice)| {
             let prompt_logprobs = run.prompt_logprobs.filter(|_| choice == 0);
-            let run = RunRequest { choice, prompt_logprobs, salt: caller.salt.clone(), ..run.clone() };
+            let run = RunRequest { choice, prompt_logprobs, salt: caller.tenant.salt.clone(), ..run.clone() };
             let (pool, giving_up) = (model.pool.clone(), self.giving_up.clone());
-            Resumable { request_id: id.clone(), run, prompt: prompt.clone(), pool, giving_up }.events(lease)
+            Resumable { call: caller.call.clone(), run, prompt: prompt.clone(), pool, giving_up }
+                .events(lease)
         };
         // The others start after the first has its first token, and so find the prompt cached.
         let mut streams: Vec<_> = [lease].into_iter().chain(siblings).zip(0..).map(resumable).collect();
@@ -90,6 +98,8 @@ impl Router {
             cached_tokens: first.cached_tokens,
             completion_tokens: 0,
         };
+        caller.call.note_prompt(usage, predicted_tokens);
+        let has_token = !first.tokens.is_empty();
         let mut first = Some(Ok(first));
         let additions = streams.into_iter().zip(0..).map(|(events, index)| {
             let events = stream::iter(first.take()).chain(events).boxed();
@@ -108,8 +118,26 @@ impl Router {
                 prompt_logprobs: std::mem::take(&mut prompt_logprobs),
             }
         });
+        let pieces = Tally::new(pieces, caller.call.clone(), has_token, (!is_beam_search).then_some(choices));
         Ok(Reply { worker, pieces: pieces.boxed() })
     }
+}
+
+fn route(
+    Caller { call, tenant }: &Caller,
+    model: &Model,
+    run: &RunRequest,
+) -> Result<(Prompt, Lease), Status> {
+    let mut span = call.trace.start(SpanBuilder::from_name("route"));
+    let prompt = Prompt::new(BlockHash::root(&run.revision, &tenant.salt), &run.prompt);
+    let lease = model.pool.dispatch(&prompt, &[]).ok_or_else(|| unavailable(&model.name))?;
+    let (worker, prompt_tokens) = (&lease.link.id, run.prompt.len());
+    tracing::debug!(request = call.id, trace_id = call.trace.trace_id(), worker, prompt_tokens, "dispatched");
+    span.set_attributes([
+        KeyValue::new(WORKER, worker.clone()),
+        count("weft.predicted_tokens", lease.predicted_tokens()),
+    ]);
+    Ok((prompt, lease))
 }
 
 fn worker_lost() -> Status {

@@ -12,6 +12,7 @@ use weft_proto::{
 
 use crate::{
     Router,
+    caller::Caller,
     catalog::{Model, Served},
     output::{Phrases, TextRules},
     prompt::Input,
@@ -93,16 +94,21 @@ impl Prepared {
 }
 
 impl Router {
-    pub(crate) async fn prepare(&self, request: GenerateRequest) -> Result<Prepared, Status> {
-        self.prepare_scoring_from(request, 1).await
+    pub(crate) async fn prepare(
+        &self,
+        caller: &Caller,
+        request: GenerateRequest,
+    ) -> Result<Prepared, Status> {
+        self.prepare_scoring_from(caller, request, 1).await
     }
 
     pub(crate) async fn prepare_scoring_from(
         &self,
+        caller: &Caller,
         request: GenerateRequest,
         first_scored: u32,
     ) -> Result<Prepared, Status> {
-        let (model, presets) = (self.catalog.find(&request.model)?, self.presets.clone());
+        let (model, presets) = (self.catalog.find_for(&caller.call, &request.model)?, self.presets.clone());
         Ok(sized_work(request.encoded_len(), move || Prepared::new(request, first_scored, model, &presets))
             .await??)
     }

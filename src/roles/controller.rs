@@ -7,6 +7,7 @@ use weft_core::{
     cluster::EtcdOptions,
     net,
     security::{ClusterAccess, ServerTls},
+    telemetry::scrape::MetricsPort,
 };
 
 #[derive(clap::Args)]
@@ -17,6 +18,8 @@ pub struct RunController {
     /// The port of the admin API; 0 picks a free one.
     #[arg(long, value_name = "PORT", default_value_t = 50052)]
     grpc_port: u16,
+    #[command(flatten)]
+    metrics: MetricsPort,
     #[command(flatten)]
     etcd: EtcdOptions,
     #[command(flatten)]
@@ -30,6 +33,7 @@ impl RunController {
         let listener = net::listen(&self.host, self.grpc_port, "--grpc-port").await?;
         let address = listener.local_addr()?;
         self.access.guard(address)?;
+        let metrics = super::serve_metrics(self.metrics, &self.host).await?;
         let store = self.etcd.open().await?;
         let admin = serve_admin(store.clone(), listener, &self.access, &self.tls)?;
         let (controller, stop) = (
@@ -37,7 +41,7 @@ impl RunController {
             CancellationToken::new(),
         );
         super::until_signalled(&stop, async {
-            println!("Controller\n  gRPC    {address}");
+            println!("Controller\n{metrics}  gRPC    {address}");
             tokio::select! {
                 served = admin => served?,
                 never = controller.run() => match never {},

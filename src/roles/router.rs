@@ -11,6 +11,7 @@ use weft_core::{
     net,
     request::Presets,
     security::ClusterAccess,
+    telemetry::scrape::MetricsPort,
 };
 use weft_router::{Router, RouterOptions};
 
@@ -35,6 +36,8 @@ pub struct FrontOptions {
     /// The port of the gRPC API; 0 picks a free one.
     #[arg(long, value_name = "PORT", default_value_t = 50051)]
     grpc_port: u16,
+    #[command(flatten)]
+    metrics: MetricsPort,
     /// More sampling presets, as JSON like {"terse": {"temperature": 0.2, "top_k": 10}}.
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     presets: Option<PathBuf>,
@@ -85,8 +88,11 @@ impl FrontOptions {
                 self.host
             );
         }
-        let addresses =
-            format!("  OpenAI  {}://{http_address}/v1\n  gRPC    {grpc_address}", self.router.tls.scheme());
+        let metrics = super::serve_metrics(self.metrics, &self.host).await?;
+        let addresses = format!(
+            "  OpenAI  {}://{http_address}/v1\n{metrics}  gRPC    {grpc_address}",
+            self.router.tls.scheme()
+        );
         Ok(Front { http, grpc, presets, options: self.router, addresses })
     }
 }

@@ -9,6 +9,7 @@ use weft_core::{
     cluster::{EtcdOptions, check_name},
     net,
     security::{ClusterAccess, ServerTls},
+    telemetry::scrape::MetricsPort,
 };
 use weft_engine::{EngineOptions, Worker};
 
@@ -23,6 +24,8 @@ pub struct RunWorker {
     /// The port that routers connect to; 0 picks a free one.
     #[arg(long, value_name = "PORT", default_value_t = 50053)]
     grpc_port: u16,
+    #[command(flatten)]
+    metrics: MetricsPort,
     /// Where routers reach this worker [default: --host, or the machine's name if that is 0.0.0.0]
     #[arg(long, value_name = "HOST[:PORT]")]
     advertise: Option<String>,
@@ -49,6 +52,7 @@ impl RunWorker {
         let listener = net::listen(&self.host, self.grpc_port, "--grpc-port").await?;
         let address = listener.local_addr()?;
         self.access.guard(address)?;
+        let metrics = super::serve_metrics(self.metrics, &self.host).await?;
         let advertised =
             net::with_port(&self.advertise.unwrap_or_else(|| net::host_name(address)), address.port())?;
         let (backend, stop) = (Backend::new(self.device, 1)?, CancellationToken::new());
@@ -65,7 +69,7 @@ impl RunWorker {
             tls: self.tls,
         };
         super::until_signalled(&stop, async {
-            println!("Worker {}\n  gRPC    {address}", worker.id);
+            println!("Worker {}\n{metrics}  gRPC    {address}", worker.id);
             worker.run(listener, stop.clone()).await
         })
         .await

@@ -34,7 +34,10 @@ impl<'a> Calls<'a> {
         // Short prompts are rendered in place, and a call may have thousands.
         tokio::task::yield_now().await;
         self.router
-            .prepare(GenerateRequest { model: self.model.clone(), priority: self.priority, ..request })
+            .prepare(
+                self.caller,
+                GenerateRequest { model: self.model.clone(), priority: self.priority, ..request },
+            )
             .await
     }
 
@@ -50,7 +53,7 @@ impl<'a> Calls<'a> {
     /// Has a worker compile a request's constraint, which alone finds some errors. It costs one token.
     pub async fn compile(&self, request: GenerateRequest) -> Result<(), Status> {
         let request = GenerateRequest { structure: request.structure, ..without_reply(vec![0]) };
-        self.router.start(self.caller, self.prepare(request).await?).await.map(drop)
+        self.router.start(self.caller, self.prepare(request).await?).await?.whole().await.map(drop)
     }
 
     async fn run(&self, request: GenerateRequest, next: Vec<TokenId>) -> Result<GenerateResponse, Status> {

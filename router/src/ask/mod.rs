@@ -30,14 +30,14 @@ impl Router {
         caller: &Caller,
         request: AskRequest,
     ) -> Result<(AskResponse, WorkerId), Status> {
-        let model = self.catalog.find(&request.model)?.model;
+        let model = self.catalog.find_for(&caller.call, &request.model)?.model;
         let calls = Calls::new(self, caller, model.name.clone(), request.priority);
         let checked = model.clone();
         let plan = sized_work(request.encoded_len(), move || Plan::new(request, &checked)).await??;
         let answerer = Answerer { plan: &plan, model: &model, calls: &calls };
         answerer.check().await?;
         let answers = answer_all(&answerer).await?;
-        let (id, (usage, worker)) = (caller.request_id.clone(), calls.finish());
+        let (id, (usage, worker)) = (caller.call.id.clone(), calls.finish());
         Ok((
             AskResponse { id, model: model.name.clone(), seed: plan.seed, answers, usage: Some(usage) },
             worker,

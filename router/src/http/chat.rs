@@ -54,7 +54,7 @@ pub(super) async fn handle(
         with_logprobs: request.logprobs.is_some(),
         calls: HashMap::new(),
     };
-    respond(&router, &caller, vec![router.prepare(request).await?], delivery, format).await
+    respond(&router, &caller, vec![router.prepare(&caller, request).await?], delivery, format).await
 }
 
 struct ChatFormat {

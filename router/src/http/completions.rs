@@ -89,7 +89,8 @@ pub(super) async fn handle(
     let (mut prepared, mut echoes) = (Vec::new(), Vec::new());
     for (prompt, token_ids) in prompts {
         let text = prompt.clone().filter(|_| echo);
-        let request = router.prepare(GenerateRequest { prompt, token_ids, ..settings.clone() }).await?;
+        let request =
+            router.prepare(&caller, GenerateRequest { prompt, token_ids, ..settings.clone() }).await?;
         // The one seed that is reported has to repeat every prompt's reply.
         settings.sampling.get_or_insert_default().seed = Some(request.seed());
         if echo {

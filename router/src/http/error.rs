@@ -10,6 +10,14 @@ use tonic::{Code, Status};
 use utoipa::ToSchema;
 use weft_core::request::FieldError;
 
+const STATUSES: [(Code, StatusCode); 5] = [
+    (Code::InvalidArgument, StatusCode::BAD_REQUEST),
+    (Code::Unauthenticated, StatusCode::UNAUTHORIZED),
+    (Code::NotFound, StatusCode::NOT_FOUND),
+    (Code::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS),
+    (Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE),
+];
+
 #[derive(Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
@@ -41,16 +49,20 @@ impl ApiError {
     }
 }
 
+/// What gRPC would have answered, so that both APIs' failures are counted alike.
+pub fn code(status: StatusCode) -> Code {
+    match STATUSES.iter().find(|(_, other)| *other == status) {
+        Some(&(code, _)) => code,
+        None if status.is_success() => Code::Ok,
+        None if status.is_client_error() => Code::InvalidArgument,
+        None => Code::Internal,
+    }
+}
+
 impl From<Status> for ApiError {
     fn from(status: Status) -> Self {
-        let code = match status.code() {
-            Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
-            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
+        let code = STATUSES.iter().find(|(code, _)| *code == status.code());
+        let code = code.map_or(StatusCode::INTERNAL_SERVER_ERROR, |&(_, status)| status);
         let mut error = Self::new(code, status.message());
         let field =
             status.metadata().get_bin(FieldError::METADATA_KEY).and_then(|field| field.to_bytes().ok());

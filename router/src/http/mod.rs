@@ -25,10 +25,18 @@ use axum::{
 };
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use weft_core::net::MAX_MESSAGE_BYTES;
+use weft_core::{net::MAX_MESSAGE_BYTES, telemetry::scrape};
 
 use self::{error::ApiError, tls::TlsListener};
-use crate::{Router, caller::new_request_id};
+use crate::{
+    Router,
+    caller::{Caller, new_request_id},
+    telemetry::{Call, Operation},
+};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const ASK: &str = "/v1/ask";
 
 pub async fn serve(
     router: Arc<Router>,
@@ -37,14 +45,15 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let acceptor = router.tls.acceptor()?;
     let routes = axum::Router::new()
-        .route("/v1/chat/completions", post(chat::handle))
-        .route("/v1/completions", post(completions::handle))
-        .route("/v1/ask", post(ask::handle))
+        .route(CHAT, post(chat::handle))
+        .route(COMPLETIONS, post(completions::handle))
+        .route(ASK, post(ask::handle))
         .route("/v1/models", get(utility::models))
         .route("/v1/models/{*name}", get(utility::model))
         .route("/tokenize", post(utility::tokenize))
         .route("/detokenize", post(utility::detokenize))
         .route("/health", get(utility::health))
+        .route("/metrics", get(scrape::handle))
         .route("/openapi.json", get(openapi::handle))
         .fallback(async |uri: Uri| {
             ApiError::new(
@@ -74,18 +83,31 @@ pub async fn serve(
     Ok(())
 }
 
+/// What the paths that reach a model do there.
+fn operation(path: &str) -> Option<Operation> {
+    match path {
+        CHAT => Some(Operation::Chat),
+        COMPLETIONS => Some(Operation::TextCompletion),
+        ASK => Some(Operation::Ask),
+        _ => None,
+    }
+}
+
 /// Names each request, and checks its API key before its body is read. Probes carry no key.
 async fn admit(State(router): State<Arc<Router>>, mut request: Request, next: Next) -> Response {
     let id = new_request_id();
     let header = HeaderValue::from_str(&id).expect("an id is hexadecimal");
     let key = request.headers().get(AUTHORIZATION).map_or(&b""[..], HeaderValue::as_bytes);
-    let mut response = match router.api_keys.admit(key, id) {
-        Ok(caller) => {
-            request.extensions_mut().insert(caller);
-            next.run(request).await
+    let mut response = match (router.api_keys.admit(key), operation(request.uri().path())) {
+        (Ok(tenant), Some(operation)) => {
+            let call = Call::begin(id, operation, request.headers());
+            request.extensions_mut().insert(Caller { call: call.clone(), tenant });
+            let response = next.run(request).await;
+            call.note_answer(error::code(response.status()));
+            response
         }
-        Err(_) if request.uri().path() == "/health" => next.run(request).await,
-        Err(refusal) => ApiError::from(refusal).into_response(),
+        (Err(refusal), _) if request.uri().path() != "/health" => ApiError::from(refusal).into_response(),
+        _ => next.run(request).await,
     };
     response.headers_mut().insert("x-request-id", header);
     response

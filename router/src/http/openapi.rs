@@ -50,6 +50,7 @@ fn document() -> Value {
             "/tokenize": post("Splits text into tokens.", (closed([schema::<TokenizeFields>(), schema::<ConversationFields>()]), schema::<Tokenized>())),
             "/detokenize": post("Joins tokens into text.", (closed([schema::<DetokenizeFields>()]), schema::<Detokenized>())),
             "/health": get("Succeeds once a model can be served.", json!({"text/plain": {}})),
+            "/metrics": get("This process's metrics, in Prometheus's text format.", json!({"text/plain": {}})),
         },
     })
 }

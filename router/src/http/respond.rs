@@ -130,7 +130,7 @@ pub async fn respond<F: Format>(
     }
     let writer = Writer {
         format,
-        id: format!("{}-{}", F::ID_PREFIX, caller.request_id),
+        id: format!("{}-{}", F::ID_PREFIX, caller.call.id),
         created: unix_time(),
         model: first.model.name.clone(),
         seed: first.seed(),

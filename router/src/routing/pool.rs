@@ -150,6 +150,10 @@ impl Lease {
         Self { link: self.link.clone(), pool: self.pool.clone(), ticket }
     }
 
+    pub fn predicted_tokens(&self) -> usize {
+        self.ticket.as_ref().map_or(0, Ticket::predicted_tokens)
+    }
+
     pub fn begin_decoding(&mut self) {
         if let Some(ticket) = &mut self.ticket {
             self.pool.state.lock().table.begin_decoding(ticket);

@@ -70,6 +70,13 @@ impl Prompt {
     }
 }
 
+impl Ticket {
+    /// How many of the prompt's tokens the worker is expected to have cached. Zero once it has been read.
+    pub fn predicted_tokens(&self) -> usize {
+        self.arriving.as_ref().map_or(0, |(prompt, uncached)| prompt.tokens - uncached)
+    }
+}
+
 impl Table {
     pub fn new(policy: Policy) -> Self {
         Self { policy, workers: Vec::new(), index: Index::default(), generations: 0, dispatches: 0 }

@@ -11,6 +11,7 @@ mod jobs;
 mod sampler;
 mod scheduler;
 mod service;
+mod telemetry;
 mod thread;
 mod worker;
 

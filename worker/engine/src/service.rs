@@ -6,14 +6,20 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
+use opentelemetry::KeyValue;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status};
-use weft_core::{blocks::BlockHash, cluster::Incarnation, request::Generation};
+use weft_core::{blocks::BlockHash, cluster::Incarnation, request::Generation, telemetry::spans::Parent};
 use weft_proto::internal::v1::{CacheEvent, RunEvent, RunRequest, WatchRequest, worker_server};
 
-use crate::{CacheFeed, Compiler, Submission};
+use crate::{
+    CacheFeed, Compiler, Submission,
+    telemetry::{Compilation, Stages},
+    thread::Pulse,
+};
 
 /// Grammars are compiled one at a time, so that a flood of them takes one core at most from running streams.
 static COMPILING: Semaphore = Semaphore::const_new(1);
@@ -24,6 +30,9 @@ pub(crate) struct Serving {
     pub compiler: Compiler,
     pub inbox: mpsc::Sender<Submission>,
     pub feed: CacheFeed,
+    pub pulse: Arc<Mutex<Pulse>>,
+    /// The model and the worker, for metrics.
+    pub labels: [KeyValue; 2],
     pub open_streams: TaskTracker,
     /// Ends the routers' watches, which tells them to move their streams elsewhere.
     pub draining: CancellationToken,
@@ -49,7 +58,8 @@ impl worker_server::Worker for WorkerService {
     type WatchStream = BoxStream<'static, Result<CacheEvent, Status>>;
 
     async fn run(&self, request: Request<RunRequest>) -> Result<Response<Self::RunStream>, Status> {
-        let request = request.into_inner();
+        let (headers, _, request) = request.into_parts();
+        let trace = Parent::from_headers(&headers.into_headers());
         let serving = self.serving(&request.revision)?;
         let open = serving.open_streams.token();
         let generation = Generation::parse(&request, serving.compiler.model())?;
@@ -66,6 +76,7 @@ impl worker_server::Worker for WorkerService {
             }
         };
         let (submission, events) = if must_compile {
+            let _compilation = Compilation::begin(&trace, &serving.labels);
             // A client that leaves while it waits for its turn costs nothing.
             let turn = COMPILING.acquire().await;
             let compiled = tokio::task::spawn_blocking(move || (prepare(), drop(turn)).0).await;
@@ -73,6 +84,7 @@ impl worker_server::Worker for WorkerService {
         } else {
             prepare()?
         };
+        let mut stages = Stages::begin(trace, serving.labels.clone(), submission.timeline());
         serving.inbox.send(submission).map_err(|_| stopped())?;
 
         // A stream that is cut off ends in an error, so that a router can tell it from one that is complete.
@@ -80,7 +92,8 @@ impl worker_server::Worker for WorkerService {
         let events = ReceiverStream::new(events).take_until(is_stopped.clone().cancelled_owned());
         let farewell =
             stream::once(async move { (is_stopped.is_cancelled().then(|| Err(stopped())), drop(open)).0 });
-        Ok(Response::new(events.chain(farewell.filter_map(std::future::ready)).boxed()))
+        let events = events.chain(farewell.filter_map(std::future::ready));
+        Ok(Response::new(events.inspect(move |event| stages.note(event)).boxed()))
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use weft_core::{blocks::BLOCK_TOKENS, cluster::Capacity};
 
-use crate::{CacheFeed, Engine, Limits, Submission, executor::Executor};
+use crate::{Activity, CacheFeed, Engine, Limits, Submission, executor::Executor};
 
 /// How often an engine whose jobs are all paused looks whether a reader has caught up.
 const PAUSED_POLL: Duration = Duration::from_millis(5);
@@ -60,12 +60,20 @@ pub struct LoadedModel {
     pub abort: Box<dyn Fn() + Send + Sync>,
 }
 
+/// What the engine's thread shows of itself.
+#[derive(Default)]
+pub(crate) struct Pulse {
+    step_began: Option<Instant>,
+    /// As of the end of the last step.
+    pub activity: Activity,
+}
+
 /// A running engine. Its thread ends when this and every clone of `inbox` are dropped.
 pub(crate) struct EngineThread {
     pub inbox: mpsc::Sender<Submission>,
     pub capacity: Capacity,
     pub feed: CacheFeed,
-    step_began: Arc<Mutex<Option<Instant>>>,
+    pub pulse: Arc<Mutex<Pulse>>,
     step_timeout: Duration,
     abort: Box<dyn Fn() + Send + Sync>,
     ended: oneshot::Receiver<Result<()>>,
@@ -92,7 +100,7 @@ impl EngineThread {
             };
             let (inbox, submissions) = mpsc::channel();
             let (report_end, ended) = oneshot::channel();
-            let (engine, step_began) = (Engine::new(executor, limits), Arc::default());
+            let (engine, pulse) = (Engine::new(executor, limits), Arc::default());
             let _ = report_start.send(Ok(Self {
                 inbox,
                 feed: engine.feed().clone(),
@@ -100,12 +108,12 @@ impl EngineThread {
                     cache_blocks,
                     context_length: max_positions.min(cache_blocks * BLOCK_TOKENS),
                 },
-                step_began: Arc::clone(&step_began),
+                pulse: Arc::clone(&pulse),
                 step_timeout: Duration::from_secs(options.step_timeout.get()),
                 abort,
                 ended,
             }));
-            let _ = report_end.send(run(engine, &submissions, &step_began));
+            let _ = report_end.send(run(engine, &submissions, &pulse));
         })?;
         started.await.context("loading the model panicked")?
     }
@@ -123,7 +131,13 @@ impl EngineThread {
             match tokio::time::timeout(WATCH_INTERVAL, &mut self.ended).await {
                 Ok(Ok(Err(error))) => break error,
                 Ok(_) => break anyhow!("the engine panicked"),
-                Err(_) if self.step_began.lock().is_some_and(|began| began.elapsed() > self.step_timeout) => {
+                Err(_)
+                    if self
+                        .pulse
+                        .lock()
+                        .step_began
+                        .is_some_and(|began| began.elapsed() > self.step_timeout) =>
+                {
                     break anyhow!("a step took longer than --step-timeout ({:?})", self.step_timeout);
                 }
                 Err(_) => {}
@@ -134,11 +148,7 @@ impl EngineThread {
     }
 }
 
-fn run(
-    mut engine: Engine,
-    inbox: &mpsc::Receiver<Submission>,
-    step_began: &Mutex<Option<Instant>>,
-) -> Result<()> {
+fn run(mut engine: Engine, inbox: &mpsc::Receiver<Submission>, pulse: &Mutex<Pulse>) -> Result<()> {
     let mut patience = Duration::ZERO;
     loop {
         match inbox.recv_timeout(patience) {
@@ -146,9 +156,9 @@ fn run(
             Err(mpsc::RecvTimeoutError::Timeout) => {}
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
         }
-        *step_began.lock() = Some(Instant::now());
+        pulse.lock().step_began = Some(Instant::now());
         let worked = engine.step()?;
-        *step_began.lock() = None;
+        *pulse.lock() = Pulse { step_began: None, activity: engine.activity() };
         patience = match (worked, engine.has_jobs()) {
             (true, _) => Duration::ZERO,
             (false, true) => PAUSED_POLL,

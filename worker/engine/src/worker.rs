@@ -3,6 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use opentelemetry::KeyValue;
 use tokio::{net::TcpListener, sync::watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
@@ -13,12 +14,14 @@ use weft_core::{
     model::{Metadata, ModelFiles, Tokenizer, Weights},
     net,
     security::{ClusterAccess, ServerTls},
+    telemetry::{MODEL, WORKER},
 };
 use weft_proto::internal::v1::worker_server::WorkerServer;
 
 use crate::{
     Compiler, EngineOptions, LoadedModel,
     service::{Serving, WorkerService},
+    telemetry,
     thread::EngineThread,
 };
 
@@ -78,6 +81,7 @@ impl Worker {
     pub async fn run(self, listener: TcpListener, stop: CancellationToken) -> Result<()> {
         let (listening, incarnation) = (listener.local_addr()?, rand::random());
         let (serving, watched) = watch::channel(None);
+        telemetry::observe(&watched);
         // A request carries its prompt and, when resumed, its reply.
         let service = WorkerServer::new(WorkerService { incarnation, serving: watched })
             .max_decoding_message_size(2 * net::MAX_MESSAGE_BYTES);
@@ -198,6 +202,9 @@ impl Life {
             compiler: Compiler::new(Arc::new(tokenizer), metadata.limits(engine.capacity.context_length)),
             inbox: engine.inbox.clone(),
             feed: engine.feed.clone(),
+            pulse: engine.pulse.clone(),
+            labels: [(MODEL, &assignment.model), (WORKER, &self.worker.id)]
+                .map(|(key, value)| KeyValue::new(key, Arc::<str>::from(value.as_str()))),
             open_streams: Default::default(),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),

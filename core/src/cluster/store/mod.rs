@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 pub use self::{etcd::EtcdOptions, memory::Memory, registration::Registration};
 use super::{Cluster, Key, records::encode};
+use crate::telemetry::instruments::Metric;
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// Long enough for etcd to elect a new leader.
@@ -119,7 +120,10 @@ fn read(snapshot: &Snapshot) -> Cluster {
 
 /// A broken watch may have missed removals, and its revision may be compacted, so it starts from a new list.
 async fn follow(backend: &dyn Backend, mut revision: i64, publisher: &watch::Sender<Cluster>) {
+    let connected =
+        Metric("weft.store.connected", "", "1 while the process follows etcd, and else 0.").gauge();
     loop {
+        connected.record(1, &[]);
         let watching = async {
             let mut changes = backend.changes(revision).await?;
             while let Some(changes) = changes.try_next().await? {
@@ -132,6 +136,7 @@ async fn follow(backend: &dyn Backend, mut revision: i64, publisher: &watch::Sen
         if let Err(error) = watching.await {
             tracing::warn!("lost the store, and going on from the last view: {error:#}");
         }
+        connected.record(0, &[]);
         let snapshot = loop {
             tokio::time::sleep(RETRY_DELAY).await;
             if let Ok(snapshot) = backend.snapshot().await {
