@@ -95,3 +95,21 @@ def test_the_reported_seed_repeats_a_default_chat_too(server):
 def test_prompt_logprobs_are_the_same_warm_and_cold(server):
     request = {"prompt": "Nobody has sent this prompt before. " * 6, "echo": True, "logprobs": 2, "max_tokens": 0}
     assert server.complete(**request) == server.complete(**request)
+
+
+def test_speculation_changes_no_reply(server):
+    """The story is told twice and begun again, so that drafts are made, and some are right."""
+    pattern = {"regex": r"( [a-z]+){3,9}, and wrote (their|his) names( [a-z]+){1,20}\."}
+    variants = [{}, {"stop": ["names in"]}, {"stop_token_ids": [30]}, {"structured_outputs": pattern}, *EXTRAS[1:]]
+    settings = [{"temperature": 0}, {"temperature": 0.6}]
+    requests = [
+        {**SEEDED, "prompt": STORY + "The lighthouse", **one, **other} for one in settings for other in variants
+    ]
+    requests.append({**requests[0], **SETTINGS[-1], "top_p": None, "temperature": 0.6})
+
+    def replies(running):
+        answers = [running.json("/v1/completions", request) for request in requests]
+        return [(answer["choices"], answer["usage"]["completion_tokens"]) for answer in answers]
+
+    with Server("--no-speculation") as plain:
+        assert replies(server) == replies(plain)

@@ -91,7 +91,7 @@ def test_a_missing_file(folder, name):
         ({"architectures": ["GPT2LMHeadModel"]}, "its architecture is GPT2LMHeadModel, and Weft supports Llama"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope type is dynamic"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 31}, "no tensor model.layers.30"),
         ({"intermediate_size": 1024}, "has shape [1536, 576], but config.json implies [1024, 576]"),

@@ -12,7 +12,7 @@ use weft_core::{
     net,
 };
 use weft_engine::{
-    EngineOptions, LoadedModel, Worker,
+    CacheSize, EngineOptions, LoadedModel, Worker,
     executor::{Executor, Pick, Sample, SampleRow, Samples, StepPlan},
 };
 use weft_router::Router;
@@ -66,7 +66,8 @@ impl Rig {
         let loader = Arc::new(|_: &_, _: &_| {
             Ok(LoadedModel {
                 executor: Box::new(Free),
-                cache_blocks: 1 << 15,
+                cache: CacheSize::plain(1 << 15),
+                cheap_tokens: 0,
                 max_positions: 8192,
                 prefill_chunk: 8192,
                 abort: Box::new(|| ()),

@@ -17,7 +17,7 @@ use weft_core::{
     request::{Generation, ModelLimits},
 };
 use weft_engine::{
-    Compiler, Engine, Events, Limits, Submission,
+    CacheSize, Compiler, Engine, Events, Limits, Submission,
     executor::{Executor, Sample, SampleRow, Samples, StepPlan},
 };
 use weft_proto::{
@@ -92,7 +92,8 @@ impl Executor for Counter {
 /// Plays the load on so many workers, each of which has the cache and the speed of `size` ordinary ones.
 pub fn run(load: &Load, policy: Policy, workers: usize, size: usize) -> Result<Outcome> {
     let limits = Limits {
-        cache_blocks: size * CACHE_TOKENS / load.grain / BLOCK_TOKENS,
+        cache: CacheSize::plain(size * CACHE_TOKENS / load.grain / BLOCK_TOKENS),
+        cheap_tokens: 0,
         max_sequences: size * 256,
         max_waiting: usize::MAX,
         queue_timeout: Duration::MAX,

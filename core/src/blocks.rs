@@ -7,6 +7,28 @@ use crate::TokenId;
 /// Tokens in a block of the prefix cache.
 pub const BLOCK_TOKENS: usize = 16;
 
+/// The two sets of blocks in a worker's cache. Each is numbered by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    /// For the layers that see the whole sequence.
+    Full,
+    /// For the layers that see only a window, behind which blocks are freed.
+    Windowed,
+}
+
+impl Pool {
+    pub const ALL: [Self; 2] = [Self::Full, Self::Windowed];
+
+    pub fn of(window: Option<usize>) -> Self {
+        if window.is_some() { Self::Windowed } else { Self::Full }
+    }
+}
+
+/// The first position that the token at `position` attends to.
+pub fn first_visible(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
+}
+
 /// Whether routers are told of a sequence's block at this index.
 ///
 /// All of the first 32 are landmarks, and then 16 for each doubling of the length. So a router knows a

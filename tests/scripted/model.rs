@@ -21,6 +21,7 @@ use weft_compute::{
         cpu::{Cpu, InstructionSet},
     },
 };
+use weft_core::blocks::Pool;
 use weft_core::{TokenId, blocks::BLOCK_TOKENS, model::Tokenizer};
 use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
 
@@ -103,15 +104,16 @@ impl Executor for Reciter {
         }
         let mut tokens = plan.tokens.clone();
         plan.carried.iter().for_each(|carried| tokens[carried.index] = self.chosen[carried.row]);
-        for copy in &plan.copies {
+        for copy in &plan.copies[0] {
             let [from, to] = [copy.from, copy.to].map(|block| block as usize * BLOCK_TOKENS);
             self.cache.copy_within(from..from + BLOCK_TOKENS, to);
         }
-        plan.slots().zip(tokens).for_each(|(slot, token)| self.cache[slot] = token);
+        plan.slots(Pool::Full).zip(tokens).for_each(|(slot, token)| self.cache[slot] = token);
         self.logits.clear();
         for chunk in &plan.chunks {
             for output in plan.outputs.iter().filter(|output| chunk.tokens.contains(output)) {
-                let slots = plan.slots_of(chunk, 0..chunk.position + output - chunk.tokens.start + 1);
+                let slots =
+                    plan.slots_of(chunk, Pool::Full, 0..chunk.position + output - chunk.tokens.start + 1);
                 let context: Vec<_> =
                     slots.flat_map(|slot| self.tokenizer.spelling(self.cache[slot])).copied().collect();
                 self.logits.extend(self.predict(&context));

@@ -14,7 +14,7 @@ use weft_core::{
     model::{ModelSource, Tokenizer},
     net,
 };
-use weft_engine::{LoadedModel, Loader, Worker};
+use weft_engine::{CacheSize, LoadedModel, Loader, Worker};
 use weft_router::Router;
 
 use crate::model::{CACHE_BLOCKS, Reciter};
@@ -82,7 +82,8 @@ impl Stage {
             let executor = Box::new(Reciter::new(Tokenizer::read(files)?, eos, overlaps, counters.clone()));
             Ok(LoadedModel {
                 executor,
-                cache_blocks: CACHE_BLOCKS,
+                cache: CacheSize::plain(CACHE_BLOCKS),
+                cheap_tokens: 6,
                 max_positions: 1 << 20,
                 prefill_chunk: 512,
                 abort: Box::new(|| ()),

@@ -41,7 +41,7 @@ pub struct ModelSpec {
     pub source: ModelSource,
     pub replicas: usize,
     pub tensor_parallel: usize,
-    /// The size of the weights on disk, by which workers with too little memory are ruled out.
+    /// The memory that the weights take, by which workers with too little memory are ruled out.
     pub weight_bytes: u64,
     /// Labels that a worker must have.
     pub selector: Labels,

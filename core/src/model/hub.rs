@@ -31,7 +31,6 @@ pub(super) struct Repository {
 struct Identity {
     commit: String,
     etag: String,
-    size: u64,
 }
 
 impl Repository {
@@ -99,13 +98,6 @@ impl Repository {
         Ok(())
     }
 
-    pub async fn size(&self, commit: &str, name: &str) -> Result<u64> {
-        if let Ok(cached) = fs::metadata(self.snapshot(commit).join(name)) {
-            return Ok(cached.len());
-        }
-        Ok(self.identify(commit, name).await?.with_context(|| format!("{} has no {name}", self.id))?.size)
-    }
-
     async fn identify(&self, revision: &str, name: &str) -> Result<Option<Identity>> {
         // The answer that points to the file's storage has the headers, so only the Hub's own redirects are followed.
         let within_hub = Policy::custom(|next| match next.previous() {
@@ -125,9 +117,7 @@ impl Repository {
         let identity = header("x-repo-commit").zip(header("x-linked-etag").or_else(|| header("etag")));
         let (commit, etag) =
             identity.with_context(|| format!("{} does not answer as the Hub does", self.endpoint))?;
-        let size =
-            header("x-linked-size").or_else(|| header("content-length")).and_then(|size| size.parse().ok());
-        Ok(Some(Identity { commit, etag, size: size.unwrap_or(0) }))
+        Ok(Some(Identity { commit, etag }))
     }
 
     /// Goes on from where an interrupted download stopped.

@@ -8,8 +8,10 @@ use serde_json::Value;
 use weft_proto::v1::Sampling;
 
 use super::{
-    ModelFiles, Tokenizer, read_json, read_text,
-    source::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG},
+    ModelFiles, Tokenizer,
+    architecture::Architecture,
+    read_json, read_text,
+    source::{CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, GENERATION_CONFIG, TOKENIZER_CONFIG},
 };
 use crate::{TokenId, request};
 
@@ -37,8 +39,9 @@ enum TokenIds {
 
 #[derive(Deserialize)]
 struct Config {
-    vocab_size: usize,
+    vocab_size: Option<usize>,
     eos_token_id: Option<TokenIds>,
+    text_config: Option<Box<Config>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -56,17 +59,24 @@ struct GenerationConfig {
 impl Metadata {
     pub fn read(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self> {
         let config: Config = read_json(files.config())?;
+        let text_config = config.text_config.as_deref();
+        // A file that leaves the size out relies on its family's default.
+        let vocab_size = match text_config.unwrap_or(&config).vocab_size {
+            Some(size) => size,
+            None => Architecture::read(files.config())?.vocab_size,
+        };
         let generation: GenerationConfig = read_optional(files, GENERATION_CONFIG)?;
         let tokenizer_config: BTreeMap<String, Value> = read_optional(files, TOKENIZER_CONFIG)?;
 
         let recommended = generation.recommended();
-        request::Sampling::parse(&recommended, config.vocab_size)
+        request::Sampling::parse(&recommended, vocab_size)
             .with_context(|| format!("cannot use {}", files.path(GENERATION_CONFIG).display()))?;
         let named_tokens = named_tokens(&tokenizer_config);
 
         // Each of the three files may name an end-of-sequence token that the others lack.
         let mut eos_tokens = BTreeSet::new();
-        for ids in [config.eos_token_id, generation.eos_token_id].into_iter().flatten() {
+        let of_text = config.text_config.and_then(|text| text.eos_token_id);
+        for ids in [config.eos_token_id, of_text, generation.eos_token_id].into_iter().flatten() {
             eos_tokens.extend(match ids {
                 TokenIds::One(id) => vec![id],
                 TokenIds::Several(ids) => ids,
@@ -78,15 +88,18 @@ impl Metadata {
         let chat_template = if template_file.exists() {
             Some(read_text(&template_file)?)
         } else {
-            tokenizer_config.get("chat_template").and_then(default_template)
+            let of_processor: BTreeMap<String, Value> = read_optional(files, CHAT_TEMPLATE_JSON)?;
+            [tokenizer_config, of_processor]
+                .iter()
+                .find_map(|file| default_template(file.get("chat_template")?))
         };
         let used = TURN_ENDS
             .iter()
-            .filter(|end| chat_template.as_ref().is_some_and(|template| template.contains(**end)));
+            .filter(|end| chat_template.as_ref().is_none_or(|template| template.contains(**end)));
         eos_tokens.extend(used.filter_map(|end| tokenizer.token_id(end)));
-        eos_tokens.retain(|&token| (token as usize) < config.vocab_size);
+        eos_tokens.retain(|&token| (token as usize) < vocab_size);
         Ok(Self {
-            vocab_size: config.vocab_size,
+            vocab_size,
             eos_tokens: eos_tokens.into_iter().collect(),
             recommended,
             chat_template,

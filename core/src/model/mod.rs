@@ -1,5 +1,6 @@
 //! A checkpoint's files: where they come from, and what all but the weights say.
 
+pub mod architecture;
 mod hub;
 mod metadata;
 mod source;

@@ -10,13 +10,19 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{hub::Repository, read_json};
+use super::{
+    architecture::{Architecture, Shard},
+    hub::Repository,
+    read_json,
+};
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where multimodal checkpoints have kept their template.
+pub(super) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -78,21 +84,16 @@ impl ModelSource {
         Ok(files)
     }
 
-    /// The size of the weights, without downloading them.
+    /// The memory that the weights take in their own dtype, without downloading them.
+    ///
+    /// It is 0 for a model that this release does not understand: a worker then says why, or is newer and loads it.
     pub async fn weight_bytes(&self) -> Result<u64> {
         let files = self.fetch(Weights::Skipped).await?;
-        if self.random_weights {
-            return Ok(0);
+        if !self.random_weights && Path::new(&self.location).is_absolute() {
+            files.weights()?;
         }
-        if Path::new(&self.location).is_absolute() {
-            return files.weights()?.iter().map(|path| Ok(fs::metadata(path)?.len())).sum();
-        }
-        let (repository, mut total) = (Repository::new(&self.location)?, 0);
-        repository.fetch_if_published(&self.revision, WEIGHTS_INDEX).await?;
-        for name in files.weight_names()? {
-            total += repository.size(&self.revision, &name).await?;
-        }
-        Ok(total)
+        let whole = Shard { rank: 0, ranks: 1 };
+        Ok(Architecture::read(files.config()).map_or(0, |model| model.weight_bytes(whole, model.dtype)))
     }
 
     async fn download(&self, weights: Weights) -> Result<ModelFiles> {
@@ -100,6 +101,11 @@ impl ModelSource {
         let files = ModelFiles::at(&repository.snapshot(&self.revision));
         for name in [CONFIG, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE] {
             repository.fetch_if_published(&self.revision, name).await?;
+        }
+        if read_json::<serde_json::Value>(files.config())
+            .is_ok_and(|config| config["text_config"].is_object())
+        {
+            repository.fetch_if_published(&self.revision, CHAT_TEMPLATE_JSON).await?;
         }
         if weights == Weights::Needed && !self.random_weights {
             repository.fetch_if_published(&self.revision, WEIGHTS_INDEX).await?;

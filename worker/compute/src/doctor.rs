@@ -89,7 +89,7 @@ impl Report {
         for card in cards {
             self.add("device", card.free_memory().map(|free| format!("{card}; {} free", HumanBytes(free))));
             self.kernels(&format!("GPU {}", card.index), |dtype| {
-                Ok(Cuda::new(Gpu::new(card, card.enter()?, dtype)?, dtype, HEADS, 0))
+                Ok(Cuda::new(Gpu::new(card, card.enter()?, dtype)?, dtype, 0))
             });
         }
         self.add("NCCL group", exercise_group(libraries, cards));
@@ -98,8 +98,9 @@ impl Report {
     fn kernels<O: Ops>(&mut self, device: &str, make: impl Fn(Dtype) -> Result<O>) {
         for dtype in Dtype::ALL {
             // `tch` turns a device's errors into panics.
-            let survey =
-                panic::catch_unwind(AssertUnwindSafe(|| checks::survey(&make(dtype)?, dtype, HEADS)));
+            let survey = panic::catch_unwind(AssertUnwindSafe(|| {
+                checks::survey(&make(dtype)?, dtype, &checks::Shape::of_all_kinds(HEADS))
+            }));
             match survey.unwrap_or_else(|_| Err(anyhow!("libtorch failed, as printed above"))) {
                 Ok(checks) => checks.into_iter().for_each(|check| {
                     let detail = format!("off by {:.1e}, of {:.0e} allowed", check.error, check.tolerance);

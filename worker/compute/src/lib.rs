@@ -7,7 +7,6 @@
 
 mod backend;
 mod doctor;
-mod dtype;
 pub mod gpu;
 pub mod memory;
 pub mod model;
@@ -17,5 +16,14 @@ pub mod parallel;
 pub use self::{
     backend::{Backend, DeviceOptions},
     doctor::Doctor,
-    dtype::Dtype,
 };
+pub use weft_core::model::architecture::Dtype;
+
+/// libtorch's name for a dtype.
+fn kind(dtype: Dtype) -> tch::Kind {
+    match dtype {
+        Dtype::Bf16 => tch::Kind::BFloat16,
+        Dtype::F16 => tch::Kind::Half,
+        Dtype::F32 => tch::Kind::Float,
+    }
+}

@@ -3,11 +3,14 @@
 use anyhow::{Result, bail, ensure};
 use indicatif::HumanBytes;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
-use weft_core::blocks::BLOCK_TOKENS;
+use weft_core::{
+    blocks::{BLOCK_TOKENS, Pool},
+    model::architecture::{Architecture, Feed},
+};
+use weft_engine::CacheSize;
 
 use crate::{
     Dtype,
-    model::ModelConfig,
     ops::cuda::{BUCKETS, FLASH_KEYS},
     parallel::Shard,
 };
@@ -16,6 +19,9 @@ use crate::{
 const DEFAULT_HOST_CACHE: u64 = 4 << 30;
 /// A model that leaves room for fewer tokens than this does not fit.
 const FEWEST_TOKENS: usize = 1024;
+
+/// Windowed layers get one block for so many of the others. Only the end of a long sequence needs theirs.
+const FULL_BLOCKS_PER_WINDOWED: u64 = 4;
 
 /// Enough rows for a GPU's matrix products to be at full speed.
 pub const GPU_PREFILL_CHUNK: usize = 8192;
@@ -44,34 +50,42 @@ pub fn available_on_host() -> Result<u64> {
 }
 
 /// What a step needs on a GPU besides weights and cache, and a quarter more for the allocator's gaps.
-pub fn gpu_workspace(config: &ModelConfig, dtype: Dtype) -> u64 {
-    let heads = config.heads;
-    let per_token =
-        4 * config.hidden_size + heads.qkv_width() + 2 * heads.query_width() + 3 * config.intermediate_size;
-    let activations = GPU_PREFILL_CHUNK * per_token + 2 * FLASH_KEYS * heads.key_width();
-    let logits = (MOST_OUTPUTS + BUCKETS.iter().sum::<usize>()) * config.vocab_size;
-    let sampler = MOST_OUTPUTS * config.vocab_size * 8;
+pub fn gpu_workspace(model: &Architecture, dtype: Dtype) -> u64 {
+    let heads = model.layers.iter().map(|layer| layer.attention.heads);
+    let (attention, keys) = heads.fold((0, 0), |(most, keys), heads| {
+        (most.max(heads.qkv_width() + 2 * heads.query_width()), keys.max(heads.key_width()))
+    });
+    let feeds = model.feeds().map(|feed| match feed {
+        Feed::Dense { width, .. } => 3 * width,
+        Feed::Experts(experts) => experts.chosen * (3 * experts.width + 2 * model.hidden_size),
+    });
+    let layer_embeddings = model.layers.len() * model.layer_embedding_size.unwrap_or(0);
+    let per_token = 4 * model.hidden_size + attention + feeds.max().unwrap_or(0) + layer_embeddings;
+    let activations = GPU_PREFILL_CHUNK * per_token + 2 * FLASH_KEYS * keys;
+    let logits = (MOST_OUTPUTS + BUCKETS.iter().sum::<usize>()) * model.vocab_size;
+    let sampler = MOST_OUTPUTS * model.vocab_size * 8;
     ((activations + logits) * dtype.bytes() + sampler) as u64 * 5 / 4 + GPU_LIBRARIES
 }
 
 pub struct Sizing<'a> {
-    pub config: &'a ModelConfig,
+    pub model: &'a Architecture,
     pub dtype: Dtype,
     pub room: Room,
 }
 
 impl Sizing<'_> {
-    /// The blocks of a cache of the requested size, or of the size that suits the room.
-    pub fn cache_blocks(&self, ranks: usize, requested: Option<u64>) -> Result<usize> {
+    /// A cache of the requested size, or of the size that suits the room.
+    pub fn cache(&self, ranks: usize, requested: Option<u64>) -> Result<CacheSize> {
         let (Room::Host(room) | Room::EachGpu(room)) = self.room;
-        let (weights, block) = self.needs(ranks);
+        let [weights, full, windowed] = self.needs(ranks);
+        let block = full + windowed;
         if !self.fits(ranks) {
             let (weights, cache, room) =
                 (HumanBytes(weights), HumanBytes(self.least_cache(block)), HumanBytes(room));
             let sizes =
                 format!("its {} weights take {weights} and the smallest KV cache {cache}", self.dtype);
             let enough = (ranks..)
-                .take_while(|&ranks| self.config.check_ranks(ranks).is_ok())
+                .take_while(|&ranks| self.model.check_ranks(ranks).is_ok())
                 .find(|&ranks| self.fits(ranks));
             match (self.room, enough) {
                 (Room::Host(_), _) => {
@@ -102,28 +116,44 @@ impl Sizing<'_> {
             "--kv-cache {asked} is less than one block of {BLOCK_TOKENS} tokens ({})",
             HumanBytes(block)
         );
-        // Kernels count cache slots in 32 bits.
-        Ok(((bytes / block) as usize).min(i32::MAX as usize / BLOCK_TOKENS))
+        Ok(self.divide(bytes, full, windowed))
     }
 
-    /// The bytes of the weights, and of one block.
-    fn needs(&self, ranks: usize) -> (u64, u64) {
-        let shards = Shard::all(ranks);
-        let needs = shards.map(|shard| {
-            (self.config.weight_bytes(shard, self.dtype), self.config.block_bytes(shard, self.dtype))
-        });
-        needs.fold((0, 0), |all, one| match self.room {
-            Room::Host(_) => (all.0 + one.0, all.1 + one.1),
-            Room::EachGpu(_) => (all.0.max(one.0), all.1.max(one.1)),
-        })
+    /// Divides the cache between the pools, whose blocks have these sizes.
+    fn divide(&self, bytes: u64, full: u64, windowed: u64) -> CacheSize {
+        // Kernels count cache slots in 32 bits.
+        let count = |blocks: u64| (blocks as usize).min(i32::MAX as usize / BLOCK_TOKENS);
+        let equal = bytes / (full + windowed);
+        let Some(tokens) = self.model.window else { return CacheSize::plain(count(equal)) };
+        let one_sequence = ((tokens + FEWEST_TOKENS) / BLOCK_TOKENS) as u64;
+        let windowed_blocks =
+            (bytes / (FULL_BLOCKS_PER_WINDOWED * full + windowed)).max(one_sequence).min(equal);
+        // If all layers are windowed, the full pool takes no memory, and need only be large enough to name prefixes.
+        let longest =
+            (self.model.max_positions.div_ceil(BLOCK_TOKENS) as u64).max(FULL_BLOCKS_PER_WINDOWED * equal);
+        let costless = if equal < one_sequence { equal } else { longest };
+        let blocks = (bytes - windowed_blocks * windowed).checked_div(full).unwrap_or(costless);
+        CacheSize { blocks: count(blocks), window: Some(tokens), windowed_blocks: count(windowed_blocks) }
+    }
+
+    /// The bytes of the weights, of one block of the full pool, and of one of the windowed pool.
+    fn needs(&self, ranks: usize) -> [u64; 3] {
+        let total = |bytes: &dyn Fn(Shard) -> u64| match self.room {
+            Room::Host(_) => Shard::all(ranks).map(bytes).sum(),
+            Room::EachGpu(_) => Shard::all(ranks).map(bytes).max().unwrap_or(0),
+        };
+        let [full, windowed] =
+            Pool::ALL.map(|pool| total(&|shard| self.model.block_bytes(pool, shard, self.dtype)));
+        [total(&|shard| self.model.weight_bytes(shard, self.dtype)), full, windowed]
     }
 
     fn least_cache(&self, block: u64) -> u64 {
-        block * self.config.max_positions.min(FEWEST_TOKENS).div_ceil(BLOCK_TOKENS) as u64
+        block * self.model.max_positions.min(FEWEST_TOKENS).div_ceil(BLOCK_TOKENS) as u64
     }
 
     fn fits(&self, ranks: usize) -> bool {
-        let (Room::Host(room) | Room::EachGpu(room), (weights, block)) = (self.room, self.needs(ranks));
-        weights + self.least_cache(block) <= room
+        let (Room::Host(room) | Room::EachGpu(room), [weights, full, windowed]) =
+            (self.room, self.needs(ranks));
+        weights + self.least_cache(full + windowed) <= room
     }
 }

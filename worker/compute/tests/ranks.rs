@@ -12,27 +12,25 @@ use tch::{Device, Tensor};
 use weft_compute::{
     Dtype,
     memory::{self, Room, Sizing},
-    model::{Checkpoint, ModelConfig},
+    model::Checkpoint,
     ops::{Heads, reference::Reference},
     parallel::{Abort, Blueprint, Collective, Group, InMemory, Seat},
 };
-use weft_engine::executor::{Executor, SampleRow, StepPlan};
+use weft_core::model::architecture::Architecture;
+use weft_engine::{
+    CacheSize,
+    executor::{Executor, SampleRow, StepPlan},
+};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-fn config(hidden_size: usize, intermediate_size: usize, layers: usize, heads: Heads) -> ModelConfig {
-    ModelConfig {
-        vocab_size: 16 * hidden_size,
-        hidden_size,
-        intermediate_size,
-        layers,
-        heads,
-        max_positions: 8192,
-        norm_epsilon: 1e-5,
-        rotary_frequencies: vec![0.1; heads.size / 2],
-        tied_embeddings: false,
-        dtype: Dtype::Bf16,
-    }
+fn llama(hidden_size: usize, intermediate_size: usize, layers: usize, heads: Heads) -> Architecture {
+    let config = serde_json::json!({
+        "model_type": "llama", "vocab_size": 16 * hidden_size, "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size, "num_hidden_layers": layers, "max_position_embeddings": 8192,
+        "num_attention_heads": heads.query, "num_key_value_heads": heads.key, "head_dim": heads.size,
+    });
+    Architecture::from_config(config).unwrap()
 }
 
 /// A link that does something else instead of its third sum, in the middle of the first step.
@@ -57,9 +55,12 @@ impl Collective for Faulty {
 }
 
 fn first_step(seats: Vec<Seat<Reference>>, abort: Arc<Abort>) -> Result<Group<Reference>> {
-    let config = config(8, 12, 2, Heads { query: 3, key: 3, size: 4 });
-    let mut group =
-        Group::load(Blueprint { checkpoint: Checkpoint::Random, config, cache_blocks: 1 }, seats, abort)?;
+    let model = llama(8, 12, 2, Heads { query: 3, key: 3, size: 4 });
+    let mut group = Group::load(
+        Blueprint { checkpoint: Checkpoint::Random, model, cache: CacheSize::plain(1) },
+        seats,
+        abort,
+    )?;
     let mut plan = StepPlan::default();
     plan.push(&[1, 2, 3], 0, &[0], 1);
     group.forward(&plan)?;
@@ -133,12 +134,13 @@ fn ranks_that_meet_wait_for_the_last() {
 
 #[test]
 fn a_model_that_is_too_large_names_the_sizes_and_the_tp_that_would_fit() {
-    let config = config(8192, 28_672, 80, Heads { query: 64, key: 8, size: 128 });
+    let model = llama(8192, 28_672, 80, Heads { query: 64, key: 8, size: 128 });
     let blocks = |gibibytes: u64, ranks| {
         let room =
-            Room::EachGpu((gibibytes << 30).saturating_sub(memory::gpu_workspace(&config, Dtype::Bf16)));
-        Sizing { config: &config, dtype: Dtype::Bf16, room }
-            .cache_blocks(ranks, None)
+            Room::EachGpu((gibibytes << 30).saturating_sub(memory::gpu_workspace(&model, Dtype::Bf16)));
+        Sizing { model: &model, dtype: Dtype::Bf16, room }
+            .cache(ranks, None)
+            .map(|cache| cache.blocks)
             .map_err(|e| e.to_string())
     };
     let refusal = blocks(79, 1).unwrap_err();

@@ -26,6 +26,9 @@ pub struct Totals {
     pub cached_tokens: u64,
     pub prefill_tokens: u64,
     pub decode_tokens: u64,
+    pub drafted_tokens: u64,
+    /// The drafted tokens that were then chosen, and saved a step.
+    pub accepted_tokens: u64,
     pub preemptions: u64,
 }
 

@@ -59,6 +59,10 @@ impl Engine {
     /// Runs one step, and returns whether there was anything to do.
     pub fn step(&mut self) -> Result<bool> {
         let now = self.stopwatch.start();
+        let had_samples = self.in_flight.is_some();
+        if self.scheduler.is_speculating() {
+            self.commit()?;
+        }
         self.tend_jobs();
         for job in self.scheduler.overdue(now) {
             self.shed(job, "the request waited too long for its turn; try again");
@@ -67,7 +71,6 @@ impl Engine {
         // Before the step runs, so that the news reaches a router ahead of the step's tokens.
         self.feed.publish(self.scheduler.take_cache_news());
         let has_work = !plan.tokens.is_empty();
-        let had_samples = self.in_flight.is_some();
         self.stopwatch.lap(Phase::Schedule);
         if has_work {
             self.executor.forward(&plan)?;
@@ -90,8 +93,8 @@ impl Engine {
         Ok(has_work || had_samples)
     }
 
-    fn row(&self, output: Output) -> SampleRow {
-        self.jobs.get(&output.job).map_or(SampleRow::UNUSED, |job| job.row(output, &self.scheduler))
+    fn row(&mut self, output: Output) -> SampleRow {
+        self.jobs.get_mut(&output.job).map_or(SampleRow::UNUSED, |job| job.row(output, &self.scheduler))
     }
 
     fn commit(&mut self) -> Result<()> {

@@ -21,7 +21,7 @@ pub use self::{
     feed::CacheFeed,
     guide::{Compiler, Guide},
     jobs::{Events, Submission},
-    scheduler::Limits,
+    scheduler::{CacheSize, Limits},
     thread::{EngineOptions, LoadedModel},
     worker::{Loader, Worker},
 };

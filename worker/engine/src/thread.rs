@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use weft_core::{blocks::BLOCK_TOKENS, cluster::Capacity};
 
-use crate::{Activity, CacheFeed, Engine, Limits, Submission, executor::Executor};
+use crate::{Activity, CacheFeed, CacheSize, Engine, Limits, Submission, executor::Executor};
 
 /// How often an engine whose jobs are all paused looks whether a reader has caught up.
 const PAUSED_POLL: Duration = Duration::from_millis(5);
@@ -35,6 +35,9 @@ pub struct EngineOptions {
     /// A worker whose step takes longer than this is taken to be stuck, and exits.
     #[arg(long, value_name = "SECONDS", default_value_t = Self::default().step_timeout)]
     pub step_timeout: NonZeroU64,
+    /// Makes no guesses from a request's own text. They only save steps, and never change a reply.
+    #[arg(long)]
+    pub no_speculation: bool,
 }
 
 impl Default for EngineOptions {
@@ -44,6 +47,7 @@ impl Default for EngineOptions {
             max_waiting: const { NonZeroUsize::new(2048).unwrap() },
             queue_timeout: const { NonZeroU64::new(300).unwrap() },
             prefill_chunk: None,
+            no_speculation: false,
             step_timeout: const { NonZeroU64::new(300).unwrap() },
         }
     }
@@ -51,11 +55,13 @@ impl Default for EngineOptions {
 
 pub struct LoadedModel {
     pub executor: Box<dyn Executor>,
-    pub cache_blocks: usize,
+    pub cache: CacheSize,
     /// The longest sequence that the model is made for.
     pub max_positions: usize,
     /// How many prompt tokens a step should have on this device.
     pub prefill_chunk: usize,
+    /// Up to so many tokens, a step costs this device little more than one does.
+    pub cheap_tokens: usize,
     /// Makes ranks that wait for each other give up. It is called from another thread.
     pub abort: Box<dyn Fn() + Send + Sync>,
 }
@@ -87,12 +93,14 @@ impl EngineThread {
     ) -> Result<Self> {
         let (report_start, started) = oneshot::channel();
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            let LoadedModel { executor, cache_blocks, max_positions, prefill_chunk, abort } = match load() {
-                Ok(model) => model,
-                Err(error) => return drop(report_start.send(Err(error))),
-            };
+            let LoadedModel { executor, cache, max_positions, prefill_chunk, cheap_tokens, abort } =
+                match load() {
+                    Ok(model) => model,
+                    Err(error) => return drop(report_start.send(Err(error))),
+                };
             let limits = Limits {
-                cache_blocks,
+                cache,
+                cheap_tokens: if options.no_speculation { 0 } else { cheap_tokens },
                 max_sequences: options.max_sequences.get(),
                 max_waiting: options.max_waiting.get(),
                 queue_timeout: Duration::from_secs(options.queue_timeout.get()),
@@ -105,8 +113,8 @@ impl EngineThread {
                 inbox,
                 feed: engine.feed().clone(),
                 capacity: Capacity {
-                    cache_blocks,
-                    context_length: max_positions.min(cache_blocks * BLOCK_TOKENS),
+                    cache_blocks: cache.blocks,
+                    context_length: max_positions.min(cache.blocks * BLOCK_TOKENS),
                 },
                 pulse: Arc::clone(&pulse),
                 step_timeout: Duration::from_secs(options.step_timeout.get()),

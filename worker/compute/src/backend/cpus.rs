@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::Result;
 use weft_engine::LoadedModel;
 
-use super::{DeviceOptions, Order, options::Kernels, start};
+use super::{DeviceOptions, Order, StepSizes, options::Kernels, start};
 #[cfg(target_arch = "x86_64")]
 use crate::ops::cpu::{Cpu, InstructionSet};
 use crate::{
@@ -14,8 +14,9 @@ use crate::{
     parallel::{Abort, InMemory, Seat, Shard},
 };
 
-/// At this many rows a CPU's matrix products are at full speed, and more would only lengthen the step.
-const PREFILL_CHUNK: usize = 256;
+/// At 256 rows a CPU's matrix products are at full speed, and more would only lengthen the step. One tile of
+/// rows is multiplied about as fast as the weights arrive from memory.
+const STEP_SIZES: StepSizes = StepSizes { prefill_chunk: 256, cheap_tokens: 6 };
 
 pub struct Cpus {
     threads: usize,
@@ -56,13 +57,13 @@ impl Cpus {
         #[cfg(target_arch = "x86_64")]
         if let Some(instructions) = self.instructions {
             tch::set_num_threads(1);
-            let heads = order.config.heads;
+            let model = order.model.clone();
             return self.load_with(order, move |shard, threads| {
                 let ops = Cpu::new(instructions, dtype, threads);
                 crate::ops::checks::require(
                     &ops,
                     dtype,
-                    crate::parallel::HeadShare::new(heads, shard).heads,
+                    &crate::ops::checks::Shape::for_model(&model, shard),
                 )?;
                 Ok(ops)
             });
@@ -76,13 +77,14 @@ impl Cpus {
     fn load_with<O: Ops + 'static>(
         &self,
         order: Order,
-        make: impl Fn(Shard, usize) -> Result<O> + Copy + Send + 'static,
+        make: impl Fn(Shard, usize) -> Result<O> + Clone + Send + 'static,
     ) -> Result<LoadedModel> {
         let (links, abort) = InMemory::connect(order.ranks);
         let seats = Shard::all(order.ranks).zip(links).map(|(shard, link)| -> Seat<O> {
             let threads = shard.of(self.threads).len().max(1);
+            let make = make.clone();
             Box::new(move || Ok((make(shard, threads)?, Box::new(link))))
         });
-        start(order.blueprint(Room::Host(self.memory))?, seats.collect(), Abort::new(abort), PREFILL_CHUNK)
+        start(order.blueprint(Room::Host(self.memory))?, seats.collect(), Abort::new(abort), STEP_SIZES)
     }
 }

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use weft_engine::LoadedModel;
 
-use super::{DeviceChoice, DeviceOptions, Order, options::Kernels, start};
+use super::{DeviceChoice, DeviceOptions, Order, StepSizes, options::Kernels, start};
 use crate::{
     gpu::{Card, Gpu, Libraries, Nccl, Stream},
     memory::{self, GPU_PREFILL_CHUNK, Room},
     ops::{Ops, checks, cuda::Cuda, reference::Reference},
-    parallel::{Abort, Collective, HeadShare, InMemory, Seat, Shard},
+    parallel::{Abort, Collective, InMemory, Seat, Shard},
 };
+
+/// A GPU's products are bound by reading the weights up to several times as many rows.
+const CHEAP_TOKENS: usize = 32;
 
 pub struct Gpus {
     libraries: &'static Libraries,
@@ -43,7 +46,7 @@ impl Gpus {
     }
 
     pub fn load(&self, worker: usize, order: Order) -> Result<LoadedModel> {
-        let (dtype, heads, cards) = (order.dtype, order.config.heads, self.cards_of(worker, order.ranks)?);
+        let (dtype, model, cards) = (order.dtype, order.model.clone(), self.cards_of(worker, order.ranks)?);
         if self.options.kernels == Kernels::Reference {
             return self.load_with(order, cards, move |_, _, stream| {
                 Ok(Reference { device: stream.location, dtype })
@@ -54,9 +57,8 @@ impl Gpus {
         let is_eager = self.options.no_graphs || order.ranks > 1 || self.options.share_gpu;
         let largest_graph = if is_eager { 0 } else { usize::MAX };
         self.load_with(order, cards, move |shard, card, stream| {
-            let heads = HeadShare::new(heads, shard).heads;
-            let ops = Cuda::new(Gpu::new(card, stream, dtype)?, dtype, heads, largest_graph);
-            checks::require(&ops, dtype, heads)?;
+            let ops = Cuda::new(Gpu::new(card, stream, dtype)?, dtype, largest_graph);
+            checks::require(&ops, dtype, &checks::Shape::for_model(&model, shard))?;
             Ok(ops)
         })
     }
@@ -80,18 +82,24 @@ impl Gpus {
         &self,
         order: Order,
         cards: Vec<Card>,
-        make: impl Fn(Shard, &Card, Stream) -> Result<O> + Copy + Send + 'static,
+        make: impl Fn(Shard, &Card, Stream) -> Result<O> + Clone + Send + 'static,
     ) -> Result<LoadedModel> {
         let blueprint = order.blueprint(self.room(&order, &cards)?)?;
         let (links, abort) = self.connect(&cards)?;
         let seats = Shard::all(order.ranks).zip(cards).zip(links).map(|((shard, card), link)| -> Seat<O> {
             tracing::info!("rank {} runs on {card}", shard.rank);
+            let make = make.clone();
             Box::new(move || {
                 let stream = card.enter()?;
                 Ok((make(shard, &card, stream)?, link(stream)))
             })
         });
-        start(blueprint, seats.collect(), abort, GPU_PREFILL_CHUNK)
+        start(
+            blueprint,
+            seats.collect(),
+            abort,
+            StepSizes { prefill_chunk: GPU_PREFILL_CHUNK, cheap_tokens: CHEAP_TOKENS },
+        )
     }
 
     /// All ranks have the same number of blocks, so the fullest card decides.
@@ -99,7 +107,7 @@ impl Gpus {
         let free = least_free(cards)?;
         let tenants = if self.options.share_gpu { self.workers * order.ranks } else { 1 };
         Ok(Room::EachGpu(
-            (free / tenants as u64).saturating_sub(memory::gpu_workspace(&order.config, order.dtype)),
+            (free / tenants as u64).saturating_sub(memory::gpu_workspace(&order.model, order.dtype)),
         ))
     }
 

@@ -11,7 +11,10 @@ use indicatif::HumanBytes;
 use weft_core::{
     blocks::BLOCK_TOKENS,
     cluster::{self, Assignment},
-    model::ModelFiles,
+    model::{
+        ModelFiles,
+        architecture::{Architecture, Feed},
+    },
 };
 use weft_engine::LoadedModel;
 
@@ -21,7 +24,7 @@ use crate::{
     Dtype,
     gpu::{self, Discovery},
     memory::{Room, Sizing},
-    model::{Checkpoint, ModelConfig},
+    model::Checkpoint,
     ops::Ops,
     parallel::{Abort, Blueprint, Group, Seat, Shard},
 };
@@ -41,10 +44,16 @@ enum Devices {
 struct Order<'a> {
     files: &'a ModelFiles,
     assignment: &'a Assignment,
-    config: ModelConfig,
+    model: Architecture,
     dtype: Dtype,
     ranks: usize,
     kv_cache: Option<u64>,
+}
+
+/// See the fields of [`LoadedModel`].
+struct StepSizes {
+    prefill_chunk: usize,
+    cheap_tokens: usize,
 }
 
 impl DeviceChoice {
@@ -83,10 +92,10 @@ impl Backend {
 
     /// Rank 0 stays on the calling thread.
     pub fn load(&self, worker: usize, files: &ModelFiles, assignment: &Assignment) -> Result<LoadedModel> {
-        let (config, ranks) = (ModelConfig::read(files.config())?, assignment.tensor_parallel);
-        config.check_ranks(ranks)?;
-        let dtype = self.options.dtype.or(config.dtype);
-        let order = Order { files, assignment, config, dtype, ranks, kv_cache: self.options.kv_cache };
+        let (model, ranks) = (Architecture::read(files.config())?, assignment.tensor_parallel);
+        model.check_ranks(ranks)?;
+        let dtype = self.options.dtype.or(model.dtype);
+        let order = Order { files, assignment, model, dtype, ranks, kv_cache: self.options.kv_cache };
         match &self.devices {
             Devices::Cpus(cpus) => cpus.load(order),
             Devices::Gpus(gpus) => gpus.load(worker, order),
@@ -97,23 +106,22 @@ impl Backend {
 impl Order<'_> {
     /// Sizes the cache for the room, and opens the weights.
     fn blueprint(&self, room: Room) -> Result<Blueprint> {
-        let &Self { files, assignment, ref config, dtype, ranks, kv_cache } = self;
-        let cache_blocks = Sizing { config, dtype, room }.cache_blocks(ranks, kv_cache)?;
+        let &Self { files, assignment, ref model, dtype, ranks, kv_cache } = self;
+        let cache = Sizing { model, dtype, room }.cache(ranks, kv_cache)?;
         let checkpoint = if assignment.source.random_weights {
             Checkpoint::Random
         } else {
             Checkpoint::open(&files.weights()?)?
         };
-        let weights: Vec<_> = Shard::all(ranks)
-            .map(|shard| HumanBytes(config.weight_bytes(shard, dtype)).to_string())
-            .collect();
+        let weights: Vec<_> =
+            Shard::all(ranks).map(|shard| HumanBytes(model.weight_bytes(shard, dtype)).to_string()).collect();
         tracing::info!(
             "loading {} in {dtype}: {} of weights, and a cache of {} tokens",
             assignment.model,
             weights.join(" + "),
-            cache_blocks * BLOCK_TOKENS
+            cache.blocks * BLOCK_TOKENS
         );
-        Ok(Blueprint { checkpoint, config: config.clone(), cache_blocks })
+        Ok(Blueprint { checkpoint, model: model.clone(), cache })
     }
 }
 
@@ -121,11 +129,14 @@ fn start<O: Ops + 'static>(
     blueprint: Blueprint,
     seats: Vec<Seat<O>>,
     abort: Arc<Abort>,
-    prefill_chunk: usize,
+    StepSizes { prefill_chunk, cheap_tokens }: StepSizes,
 ) -> Result<LoadedModel> {
+    // Each further token goes to other experts, whose weights then have to be read too.
+    let has_experts = blueprint.model.feeds().any(|feed| matches!(feed, Feed::Experts(_)));
     Ok(LoadedModel {
-        cache_blocks: blueprint.cache_blocks,
-        max_positions: blueprint.config.max_positions,
+        cheap_tokens: if has_experts { cheap_tokens / 2 } else { cheap_tokens },
+        cache: blueprint.cache,
+        max_positions: blueprint.model.max_positions,
         prefill_chunk,
         executor: Box::new(Group::load(blueprint, seats, abort.clone()).inspect_err(|_| abort.raise())?),
         abort: Box::new(move || abort.raise()),

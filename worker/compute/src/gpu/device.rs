@@ -130,7 +130,13 @@ impl Device for Gpu {
         input.linear::<Tensor>(weights, None)
     }
 
-    fn flash_attention(&self, queries_keys_values: [&Tensor; 3], spans: &Spans) -> Result<Tensor> {
+    fn flash_attention(
+        &self,
+        queries_keys_values: [&Tensor; 3],
+        spans: &Spans,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Tensor> {
         let ([queries, keys, values], mut output) = (queries_keys_values.map(handle), std::ptr::null_mut());
         // SAFETY: the tensors are alive. On success `output` is a new `at::Tensor`, which is what `tch` owns.
         unsafe {
@@ -142,6 +148,8 @@ impl Device for Gpu {
                 handle(&spans.key_starts),
                 spans.most_queries as i64,
                 spans.most_keys as i64,
+                window.unwrap_or(0) as i64,
+                scale.into(),
                 &raw mut output,
             )
             .result()?;

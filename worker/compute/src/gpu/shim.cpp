@@ -91,14 +91,16 @@ const char* weft_download_free(Download* download) {
   return guarded([&] { delete download; });
 }
 
-// The causal mask is aligned to the ends, so a chunk sees all keys before it.
+// The causal mask is aligned to the ends, so a chunk sees the keys before it. `window` is 0 for none.
 const char* weft_flash_attention(const at::Tensor* queries, const at::Tensor* keys, const at::Tensor* values,
                                  const at::Tensor* query_starts, const at::Tensor* key_starts, int64_t most_queries,
-                                 int64_t most_keys, at::Tensor** output) {
+                                 int64_t most_keys, int64_t window, double scale, at::Tensor** output) {
   return guarded([&] {
+    std::optional<int64_t> left, right;
+    if (window) left = window - 1, right = 0;
     *output = new at::Tensor(std::get<0>(at::_flash_attention_forward(
         *queries, *keys, *values, *query_starts, *key_starts, most_queries, most_keys, /*dropout_p=*/0,
-        /*is_causal=*/true, /*return_debug_mask=*/false)));
+        /*is_causal=*/true, /*return_debug_mask=*/false, scale, left, right)));
   });
 }
 

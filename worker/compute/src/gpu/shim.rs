@@ -55,7 +55,7 @@ functions! {
     download_free(download: Handle);
     flash_attention(
         queries: Handle, keys: Handle, values: Handle, query_starts: Handle, key_starts: Handle,
-        most_queries: i64, most_keys: i64, output: *mut Handle
+        most_queries: i64, most_keys: i64, window: i64, scale: f64, output: *mut Handle
     );
     capture_begin(graph: *mut Handle);
     capture_end(graph: Handle);

@@ -1,9 +1,10 @@
-//! Models: their description, their weights, and their forward pass.
+//! Loading what an [`Architecture`](weft_core::model::architecture::Architecture) describes, and running it.
 
-mod config;
-mod layers;
-mod llama;
-mod rope;
+mod attention;
+mod experts;
+mod layer;
+mod loader;
+mod transformer;
 mod weights;
 
-pub use self::{config::ModelConfig, llama::Llama, weights::Checkpoint};
+pub use self::{transformer::Transformer, weights::Checkpoint};

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors, tensor::TensorInfo};
 use tch::{Device, Kind, Tensor};
+use weft_core::model::architecture::MXFP4_GROUP;
 
 pub enum Checkpoint {
     Files(MappedFiles),
@@ -31,45 +32,67 @@ impl Checkpoint {
             let (header_bytes, header) = SafeTensors::read_metadata(&file)
                 .map_err(|error| explain(error, &file))
                 .with_context(unreadable)?;
-            tensors
-                .extend(header.tensors().into_iter().map(|(name, info)| (name, (files.len(), info.clone()))));
+            // A multimodal checkpoint has its text model's tensors one level down.
+            let text_name = |name: String| name.replacen("language_model.", "", 1);
+            tensors.extend(
+                header
+                    .tensors()
+                    .into_iter()
+                    .map(|(name, info)| (text_name(name), (files.len(), info.clone()))),
+            );
             files.push((file, size_of::<u64>() + header_bytes));
         }
         Ok(Self::Files(MappedFiles { files, tensors }))
     }
 
-    /// Some rows and columns of a matrix. Only their part of the file is read.
-    ///
-    /// The result may be a view of the file, which is why it stays inside this module's callers, all of
-    /// whom copy it to a device before the checkpoint is closed.
-    pub(super) fn matrix(
-        &self,
-        name: &str,
-        shape: [usize; 2],
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) -> Result<Tensor> {
-        let whole = match self {
-            Self::Files(files) => files.view(name, &shape)?,
-            Self::Random => random_matrix(name, shape),
-        };
-        Ok(whole.narrow(0, rows.start as i64, rows.len() as i64).narrow(
-            1,
-            columns.start as i64,
-            columns.len() as i64,
-        ))
+    pub(super) fn has(&self, name: &str) -> bool {
+        matches!(self, Self::Files(files) if files.tensors.contains_key(name))
     }
 
-    pub(super) fn vector(&self, name: &str, length: usize) -> Result<Tensor> {
-        match self {
-            Self::Files(files) => Ok(files.view(name, &[length])?.copy()),
-            Self::Random => Ok(Tensor::ones([length as i64], (Kind::Float, Device::Cpu))),
-        }
+    /// A tensor of which only the parts that are used will be read.
+    ///
+    /// It may be a view of the file, which is why it stays inside this module's callers, all of whom copy
+    /// it to a device before the checkpoint is closed.
+    pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        Ok(match (self, shape) {
+            (Self::Files(files), _) => files.view(name, shape, false)?,
+            (Self::Random, [_]) if name.ends_with("bias") => {
+                random(name, shape, |bytes| bytes / 12_750.0 - 0.01)
+            }
+            (Self::Random, &[length]) => Tensor::ones([length as i64], (Kind::Float, Device::Cpu)),
+            (Self::Random, _) => {
+                let bound = (3.0 / shape[shape.len() - 1] as f64).sqrt();
+                random(name, shape, |bytes| ((bytes / 127.5 - 1.0) * bound).to_kind(Kind::BFloat16))
+            }
+        })
+    }
+
+    /// The blocks and the scales of MXFP4 weights, which are views as those of [`Self::floats`] are.
+    pub(super) fn mxfp4(&self, name: &str, scales: [usize; 3]) -> Result<[Tensor; 2]> {
+        let blocks = [scales[0], scales[1], scales[2], MXFP4_GROUP / 2];
+        let Self::Files(files) = self else {
+            // The four-bit numbers have a deviation of about 3.
+            let power = 127.0 - (3.0 * ((scales[2] * MXFP4_GROUP) as f64).sqrt()).log2().round();
+            let constant = |bytes: Tensor| bytes.full_like(power).to_kind(Kind::Uint8);
+            return Ok([
+                random(name, &blocks, |bytes| bytes.to_kind(Kind::Uint8)),
+                random(name, &scales, constant),
+            ]);
+        };
+        Ok([
+            files.view(&format!("{name}_blocks"), &blocks, true)?,
+            files.view(&format!("{name}_scales"), &scales, true)?,
+        ])
     }
 }
 
+/// A view of some indices of one dimension.
+pub(super) fn cut(tensor: &Tensor, dimension: i64, part: &Range<usize>) -> Tensor {
+    tensor.narrow(dimension, part.start as i64, part.len() as i64)
+}
+
 impl MappedFiles {
-    fn view(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    fn view(&self, name: &str, shape: &[usize], is_packed: bool) -> Result<Tensor> {
         let (file, info) =
             self.tensors.get(name).with_context(|| format!("the weights have no tensor {name}"))?;
         ensure!(
@@ -78,6 +101,8 @@ impl MappedFiles {
             info.shape
         );
         let kind = match info.dtype {
+            safetensors::Dtype::U8 if is_packed => Kind::Uint8,
+            other if is_packed => bail!("tensor {name} is {other}, and mxfp4 is stored as bytes"),
             safetensors::Dtype::BF16 => Kind::BFloat16,
             safetensors::Dtype::F16 => Kind::Half,
             safetensors::Dtype::F32 => Kind::Float,
@@ -112,10 +137,15 @@ fn explain(error: SafeTensorError, file: &[u8]) -> anyhow::Error {
 }
 
 /// Overlapping windows of one short random vector, so that billions of weights cost no time to make.
-fn random_matrix(name: &str, [rows, columns]: [usize; 2]) -> Tensor {
-    let mut bytes = vec![0; rows + columns];
+fn random(name: &str, shape: &[usize], from_bytes: impl Fn(Tensor) -> Tensor) -> Tensor {
+    // The outer two dimensions move the window by one. The others are laid out as usual.
+    let strides = (0..shape.len()).map(|axis| if axis < 2 { 1 } else { shape[axis + 1..].iter().product() });
+    let mut bytes = vec![0; shape.iter().zip(strides.clone()).map(|(size, stride)| size * stride).sum()];
     blake3::Hasher::new().update(name.as_bytes()).finalize_xof().fill(&mut bytes);
-    let bound = (3.0 / columns as f64).sqrt();
-    let values = (Tensor::from_slice(&bytes).to_kind(Kind::Float) / 127.5 - 1.0) * bound;
-    values.to_kind(Kind::BFloat16).as_strided([rows as i64, columns as i64], [1, 1], 0)
+    let (shape, strides) = (shape.iter().map(|&size| size as i64), strides.map(|stride| stride as i64));
+    from_bytes(Tensor::from_slice(&bytes).to_kind(Kind::Float)).as_strided(
+        Vec::from_iter(shape),
+        Vec::from_iter(strides),
+        0,
+    )
 }

@@ -3,6 +3,7 @@
 //! [`reference`] says what each means, in plain libtorch calls that run on any device. [`cpu`] is the tuned
 //! form for x86-64, and [`cuda`] for NVIDIA GPUs. [`checks`] compares a tuned form with the reference.
 
+mod arguments;
 pub mod checks;
 #[cfg(target_arch = "x86_64")]
 pub mod cpu;
@@ -15,19 +16,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tch::Tensor;
+use weft_core::model::architecture::Activation;
+pub use weft_core::model::architecture::Heads;
 use weft_engine::executor::{BlockCopy, SampleRow, Samples, StepPlan};
 
+pub use self::arguments::{Adjustment, Expert, Routing, Scoring};
+use self::arguments::{GELU, MXFP4_DOUBLED};
 use crate::parallel::Collective;
-
-/// The attention heads of one layer. A row of the fused projection holds its queries, keys and values,
-/// in that order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    pub query: usize,
-    /// Key heads, and as many value heads.
-    pub key: usize,
-    pub size: usize,
-}
 
 /// A model's forward pass on a batch.
 pub type Forward<'a, O> = dyn FnMut(&<O as Ops>::Batch) -> Result<Option<<O as Ops>::Rows>> + 'a;
@@ -41,14 +36,20 @@ pub trait Ops {
     /// A few f32 parameters.
     type Vector;
     /// One layer's keys and values.
-    type Cache;
+    type Cache: 'static;
+    /// One projection's weights for all of a layer's experts.
+    type Bank;
+    /// Which experts a batch's tokens go to, and with what weights.
+    type Routes;
     /// A [`StepPlan`] in the form that the kernels read.
     type Batch;
 
     /// Copies weights of shape [outputs, inputs].
     fn matrix(&self, weights: &Tensor) -> Self::Matrix;
     fn vector(&self, values: &Tensor) -> Self::Vector;
-    fn cache(&self, heads: Heads, blocks: usize) -> Self::Cache;
+    fn bank(&self, experts: &[Expert]) -> Self::Bank;
+    /// With a window, its blocks are those of the windowed pool.
+    fn cache(&self, heads: Heads, window: Option<usize>, blocks: usize) -> Self::Cache;
     fn rows(&self, values: &Tensor) -> Self::Rows;
     /// Lends rows out as a contiguous tensor on the same memory.
     fn with_tensor<T>(&self, rows: &mut Self::Rows, borrower: impl FnOnce(&Tensor) -> T) -> T;
@@ -65,7 +66,7 @@ pub trait Ops {
         collective: Option<&dyn Collective>,
         forward: &mut Forward<Self>,
     ) -> Result<Option<Self::Rows>>;
-    fn copy_blocks(&self, caches: &mut [Self::Cache], copies: &[BlockCopy]);
+    fn copy_blocks<'a>(&self, caches: impl Iterator<Item = &'a mut Self::Cache>, copies: &[BlockCopy]);
 
     /// The table's row for each token, or zeros for one outside `tokens`, which another rank holds.
     fn embed(&self, table: &Self::Matrix, tokens: Range<usize>, batch: &Self::Batch) -> Self::Rows;
@@ -83,7 +84,10 @@ pub trait Ops {
         weight: &Self::Vector,
         epsilon: f32,
     ) -> Self::Rows;
-    /// Rotates the queries in place, and caches the rotated keys and the values.
+    fn adjust(&self, rows: &mut Self::Rows, adjustment: Adjustment<Self>);
+    /// Replaces the first heads of each row, as many as there are weights for, by their RMS norms times those.
+    fn norm_heads(&self, qkv: &mut Self::Rows, weights: &Self::Vector, head_size: usize, epsilon: f32);
+    /// Rotates the queries in place, and caches the rotated keys and the values. Rows may hold queries alone.
     fn rotary_cache_write(
         &self,
         qkv: &mut Self::Rows,
@@ -92,33 +96,29 @@ pub trait Ops {
         batch: &Self::Batch,
     );
     /// Causal attention of each token's queries over its sequence's cached keys and values.
-    fn attention(&self, qkv: &Self::Rows, cache: &Self::Cache, batch: &Self::Batch) -> Self::Rows;
-    /// SiLU of the first half of each row, times the second half.
-    fn gated_activation(&self, gate_up: &Self::Rows) -> Self::Rows;
+    fn attention(
+        &self,
+        qkv: &Self::Rows,
+        cache: &Self::Cache,
+        scoring: Scoring<Self::Vector>,
+        batch: &Self::Batch,
+    ) -> Self::Rows;
+    /// Without `ups`, they are the second half of each row of `gates`.
+    fn gated_activation(
+        &self,
+        gates: &Self::Rows,
+        ups: Option<&Self::Rows>,
+        activation: Activation,
+    ) -> Self::Rows;
+
+    fn route(&self, logits: &Self::Rows, routing: Routing<Self::Vector>) -> Self::Routes;
+    /// A copy of each row for each of its experts, in an order that the routes know.
+    fn dispatch(&self, rows: &Self::Rows, routes: &Self::Routes) -> Self::Rows;
+    /// Projects each dispatched row by its own expert.
+    fn expert_linear(&self, input: &Self::Rows, bank: &Self::Bank, routes: &Self::Routes) -> Self::Rows;
+    /// For each token, the weighted sum of its dispatched rows.
+    fn combine(&self, rows: &Self::Rows, routes: &Self::Routes) -> Self::Rows;
+
     /// Chooses a token from each row of logits.
     fn sample(&self, logits: &Self::Rows, rows: &[SampleRow]) -> Result<Samples>;
-}
-
-impl Heads {
-    /// How many query heads share a key head.
-    pub fn group_size(self) -> usize {
-        self.query / self.key
-    }
-
-    pub fn query_width(self) -> usize {
-        self.query * self.size
-    }
-
-    pub fn key_width(self) -> usize {
-        self.key * self.size
-    }
-
-    pub fn qkv_width(self) -> usize {
-        self.query_width() + 2 * self.key_width()
-    }
-
-    /// What scores are multiplied by before the softmax.
-    pub fn scale(self) -> f32 {
-        (self.size as f32).powf(-0.5)
-    }
 }

@@ -10,19 +10,23 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
+use weft_core::{blocks::Pool, model::architecture::Architecture};
+use weft_engine::{
+    CacheSize,
+    executor::{Executor, SampleRow, Samples, StepPlan},
+};
 
 use super::{Collective, Rank, Shard};
 use crate::{
-    model::{Checkpoint, Llama, ModelConfig},
+    model::{Checkpoint, Transformer},
     ops::Ops,
 };
 
 /// What every rank loads from.
 pub struct Blueprint {
     pub checkpoint: Checkpoint,
-    pub config: ModelConfig,
-    pub cache_blocks: usize,
+    pub model: Architecture,
+    pub cache: CacheSize,
 }
 
 /// Makes a rank's operations and its link to the others, on the thread that will use them.
@@ -54,8 +58,7 @@ impl Abort {
 
 struct LoadedRank<O: Ops> {
     rank: Rank<O>,
-    model: Llama<O>,
-    caches: Vec<O::Cache>,
+    model: Transformer<O>,
 }
 
 struct Follower {
@@ -118,18 +121,18 @@ impl<O: Ops> LoadedRank<O> {
     fn load(blueprint: Arc<Blueprint>, shard: Shard, seat: Seat<O>) -> Result<Self> {
         let (ops, collective) = seat()?;
         let rank = Rank { ops, shard, collective: (shard.ranks > 1).then_some(collective) };
-        let model = Llama::load(&rank, &blueprint.checkpoint, &blueprint.config)?;
-        let mut caches = model.caches(&rank, blueprint.cache_blocks);
-        rank.ops.prepare(&mut |batch| model.forward(&rank, batch, &mut caches))?;
-        Ok(Self { rank, model, caches })
+        let mut model = Transformer::load(&rank, &blueprint.checkpoint, &blueprint.model, blueprint.cache)?;
+        rank.ops.prepare(&mut |batch| model.forward(&rank, batch))?;
+        Ok(Self { rank, model })
     }
 
     fn forward(&mut self, plan: &StepPlan) -> Result<Option<O::Rows>> {
-        let Self { rank, model, caches } = self;
-        if !plan.copies.is_empty() {
-            rank.ops.copy_blocks(caches, &plan.copies);
+        let Self { rank, model } = self;
+        for (pool, copies) in Pool::ALL.into_iter().zip(&plan.copies).filter(|(_, copies)| !copies.is_empty())
+        {
+            model.copy_blocks(&rank.ops, pool, copies);
         }
-        rank.ops.step(plan, rank.collective.as_deref(), &mut |batch| model.forward(rank, batch, caches))
+        rank.ops.step(plan, rank.collective.as_deref(), &mut |batch| model.forward(rank, batch))
     }
 }
 

@@ -1,16 +1,15 @@
-//! Tensor parallelism: how a model is split over ranks, and how they add up their parts.
+//! Tensor parallelism: how ranks run together, and add up their parts.
 
 mod group;
 mod in_memory;
-mod shard;
 
 use anyhow::Result;
 use tch::Tensor;
+pub use weft_core::model::architecture::Shard;
 
 pub use self::{
     group::{Abort, Blueprint, Group, Seat},
     in_memory::InMemory,
-    shard::{HeadShare, Shard},
 };
 use crate::ops::Ops;
 

@@ -14,6 +14,7 @@ use tch::{Kind, Tensor};
 use weft_compute::{
     Dtype,
     ops::{
+        Scoring,
         cuda::{Device, Download, Launch, Spans, kernels},
         reference::causal_attention,
     },
@@ -105,7 +106,13 @@ impl Device for Host {
         output
     }
 
-    fn flash_attention(&self, [queries, keys, values]: [&Tensor; 3], spans: &Spans) -> Result<Tensor> {
+    fn flash_attention(
+        &self,
+        [queries, keys, values]: [&Tensor; 3],
+        spans: &Spans,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Tensor> {
         self.outside_capture("flash attention")?;
         ensure!(queries.kind() != Kind::Float && queries.size()[2] % 8 == 0, "flash attention refuses these");
         let split = |packed: &Tensor, starts: &Tensor, most: usize| {
@@ -116,7 +123,9 @@ impl Device for Host {
         let [keys, values] = [keys, values].map(|packed| split(packed, &spans.key_starts, spans.most_keys));
         let sequences =
             split(queries, &spans.query_starts, spans.most_queries).into_iter().zip(keys).zip(values);
-        let attended = sequences.map(|((queries, keys), values)| causal_attention(&queries, &keys, &values));
+        let attended = sequences.map(|((queries, keys), values)| {
+            causal_attention([&queries, &keys, &values], window, &Scoring { scale, sinks: None })
+        });
         Ok(Tensor::cat(&Vec::from_iter(attended), 0).to_kind(queries.kind()))
     }
 

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use weft_compute::{
     Dtype,
     ops::{
-        Heads, Ops,
+        Heads, Ops, Scoring,
         checks::{self, Shape},
         cuda::{Cuda, FLASH_KEYS, kernels},
         reference::{Reference, TensorCache},
@@ -19,7 +19,7 @@ use crate::{host::Host, process::KernelProcess};
 fn assert_agreement(dtype: Dtype, shape: &Shape) -> crate::host::Tally {
     let host = Host::new(dtype);
     let tally = host.tally.clone();
-    for check in checks::compare(&Cuda::new(host, dtype, shape.heads, 0), dtype, shape).unwrap() {
+    for check in checks::compare(&Cuda::new(host, dtype, 0), dtype, shape).unwrap() {
         assert!(check.passed(), "{} is off by {} in {dtype} on {shape:?}", check.kernel, check.error);
     }
     tally
@@ -29,7 +29,7 @@ fn assert_agreement(dtype: Dtype, shape: &Shape) -> crate::host::Tally {
 fn the_start_up_check_passes_in_every_dtype() {
     for (dtype, size) in [(Dtype::Bf16, 128), (Dtype::F16, 64), (Dtype::F32, 16)] {
         let heads = Heads { query: 8, key: 2, size };
-        checks::require(&Cuda::new(Host::new(dtype), dtype, heads, 0), dtype, heads).unwrap();
+        checks::require(&Cuda::new(Host::new(dtype), dtype, 0), dtype, &Shape::of_all_kinds(heads)).unwrap();
     }
 }
 
@@ -54,8 +54,20 @@ fn long_contexts_are_split_and_large_batches_are_not() {
         let shape = Shape { sequences, outputs: 40, ..Shape::small(heads) };
         assert_agreement(Dtype::Bf16, &shape).of("merge_splits")
     };
-    assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 2);
+    assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 4);
     assert_eq!(merges(vec![(0, 1); 270]), 0);
+}
+
+#[test]
+fn the_experts_of_a_long_prompt_go_through_matrix_products() {
+    let shape = Shape {
+        sequences: vec![(0, 260)],
+        experts: 3,
+        outputs: 8,
+        ..Shape::small(Heads { query: 1, key: 1, size: 8 })
+    };
+    let tally = assert_agreement(Dtype::Bf16, &shape);
+    assert_eq!((tally.of("expert_linear"), tally.of("unpack_mxfp4")), (0, 3));
 }
 
 /// Seventeen prompts continue one long cached prefix, which is more keys than one call may copy.
@@ -74,12 +86,16 @@ fn prompts_on_long_contexts_are_divided_among_flash_calls() {
             (wave(slots * heads.size) * scale).view([-1, 1, heads.size as i64]).to_kind(Kind::Half)
         });
         let qkv = ops.rows(&wave(plan.tokens.len() * heads.qkv_width()).view([-1, heads.qkv_width() as i64]));
-        let cache = TensorCache { heads, keys, values };
-        ops.step(&plan, None, &mut |batch| Ok(Some(ops.attention(&qkv, &cache, batch)))).unwrap().unwrap()
+        let cache = TensorCache { heads, window: None, keys, values };
+        ops.step(&plan, None, &mut |batch| {
+            Ok(Some(ops.attention(&qkv, &cache, Scoring { scale: 0.35, sinks: None }, batch)))
+        })
+        .unwrap()
+        .unwrap()
     }
     let (dtype, heads, host) = (Dtype::F16, Heads { query: 2, key: 1, size: 8 }, Host::new(Dtype::F16));
     let tally = host.tally.clone();
-    let tuned = attend(&Cuda::new(host, dtype, heads, 0), heads);
+    let tuned = attend(&Cuda::new(host, dtype, 0), heads);
     assert!(tuned.allclose(&attend(&Reference { device: tch::Device::Cpu, dtype }, heads), 0.0, 5e-3, false));
     assert_eq!(tally.of("flash attention"), 2);
 }
@@ -90,8 +106,18 @@ fn odd_shapes() -> impl Strategy<Value = Shape> {
     let heads =
         (1..4usize, 1..7usize, size).prop_map(|(key, group, size)| Heads { query: key * group, key, size });
     let sequences = prop::collection::vec((0..80usize, prop_oneof![Just(1), 1..20usize]), 1..4);
-    (heads, 1..2500usize, 8..300usize, sequences, any::<u64>()).prop_map(
-        |(heads, inputs, outputs, sequences, seed)| Shape { heads, inputs, outputs, sequences, seed },
+    let features = (prop::option::of(1..50usize), prop::bool::weighted(0.3), prop_oneof![Just(0), 1..5usize]);
+    (heads, features, 1..2500usize, 8..300usize, sequences, any::<u64>()).prop_map(
+        |(heads, (window, has_sinks, experts), inputs, outputs, sequences, seed)| Shape {
+            heads,
+            window,
+            has_sinks,
+            experts,
+            inputs,
+            outputs,
+            sequences,
+            seed,
+        },
     )
 }
 
@@ -119,7 +145,7 @@ fn verdict_on(right: &str, wrong: &str) -> String {
     let source = kernels::source(dtype);
     assert_eq!(source.matches(right).count(), 1);
     let host = Host::on(KernelProcess::start(&source.replace(right, wrong), "-O0"));
-    format!("{:#}", checks::require(&Cuda::new(host, dtype, heads, 0), dtype, heads).unwrap_err())
+    format!("{:#}", checks::require(&Cuda::new(host, dtype, 0), dtype, &[Shape::small(heads)]).unwrap_err())
 }
 
 #[test]

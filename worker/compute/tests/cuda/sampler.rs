@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use tch::{Device, Tensor};
 use weft_compute::{
     Dtype,
-    ops::{Heads, Ops, checks::agree, cuda::Cuda, reference::Reference},
+    ops::{Ops, checks::agree, cuda::Cuda, reference::Reference},
 };
 use weft_core::request::{MirostatMode, Truncation};
 use weft_engine::executor::{Draw, Filter, Pick, SampleFault, SampleRow, Sampled, Term};
@@ -19,7 +19,7 @@ fn sample(ops: &impl Ops, cases: &[Case]) -> Vec<Sampled> {
 }
 
 fn kernel(dtype: Dtype) -> Cuda<Host> {
-    Cuda::new(Host::new(dtype), dtype, Heads { query: 1, key: 1, size: 8 }, 0)
+    Cuda::new(Host::new(dtype), dtype, 0)
 }
 
 fn assert_agreement(dtype: Dtype, cases: &[Case]) -> Vec<Sampled> {

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use weft_core::{TokenId, blocks::BLOCK_TOKENS};
+use weft_core::{
+    TokenId,
+    blocks::{BLOCK_TOKENS, Pool, first_visible},
+};
 
-/// An index into the KV cache, the same in every layer and on every rank.
+/// An index into one pool of the KV cache, the same in each of its layers and on every rank.
 pub type BlockId = u32;
 
-/// A flat batch of tokens: first the chunks of prompts, then one token from each decoding sequence.
+/// A flat batch of tokens: first the chunks of prompts, then from each decoding sequence a token and its draft.
 ///
 /// A chunk may attend to a block that another chunk of the same plan fills. So each layer must write
 /// the keys and values of all tokens before it attends for any.
@@ -17,11 +20,15 @@ pub struct StepPlan {
     pub chunks: Vec<Chunk>,
     /// The chunks' block tables, one after another.
     pub blocks: Vec<BlockId>,
+    /// How far the model's windowed layers see, if it has any.
+    pub window: Option<usize>,
+    /// Their tables, laid out as `blocks` is. Entries behind a chunk's window mean nothing.
+    pub windowed_blocks: Vec<BlockId>,
     /// Indices into `tokens` whose logits are wanted, ascending.
     pub outputs: Vec<usize>,
     pub carried: Vec<CarriedToken>,
-    /// To be made before anything is written.
-    pub copies: Vec<BlockCopy>,
+    /// For each pool. To be made before anything is written.
+    pub copies: [Vec<BlockCopy>; 2],
 }
 
 /// Consecutive tokens of one sequence.
@@ -54,6 +61,11 @@ impl Chunk {
     pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens.len()
     }
+
+    /// The positions that any of its tokens attends to.
+    pub fn visible(&self, window: Option<usize>) -> Range<usize> {
+        first_visible(self.position, window)..self.positions().end
+    }
 }
 
 impl StepPlan {
@@ -71,8 +83,21 @@ impl StepPlan {
         });
     }
 
-    pub fn table(&self, chunk: &Chunk) -> &[BlockId] {
-        &self.blocks[chunk.blocks.clone()]
+    /// Gives the last chunk its table in the windowed pool.
+    pub fn push_windowed(&mut self, blocks: &[BlockId]) {
+        self.windowed_blocks.extend(&blocks[..self.blocks.len() - self.windowed_blocks.len()]);
+    }
+
+    /// The window of each pool that the model has.
+    pub fn windows(&self) -> impl Iterator<Item = Option<usize>> {
+        [None].into_iter().chain(self.window.map(Some))
+    }
+
+    pub fn blocks_in(&self, pool: Pool) -> &[BlockId] {
+        match pool {
+            Pool::Full => &self.blocks,
+            Pool::Windowed => &self.windowed_blocks,
+        }
     }
 
     /// Each token's position in its sequence.
@@ -81,13 +106,18 @@ impl StepPlan {
     }
 
     /// Each token's place in the cache, counted in tokens.
-    pub fn slots(&self) -> impl Iterator<Item = usize> {
-        self.chunks.iter().flat_map(|chunk| self.slots_of(chunk, chunk.positions()))
+    pub fn slots(&self, pool: Pool) -> impl Iterator<Item = usize> {
+        self.chunks.iter().flat_map(move |chunk| self.slots_of(chunk, pool, chunk.positions()))
     }
 
     /// The places in the cache of some positions of a chunk's sequence.
-    pub fn slots_of(&self, chunk: &Chunk, positions: Range<usize>) -> impl Iterator<Item = usize> {
-        let table = self.table(chunk);
+    pub fn slots_of(
+        &self,
+        chunk: &Chunk,
+        pool: Pool,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = usize> {
+        let table = &self.blocks_in(pool)[chunk.blocks.clone()];
         positions.map(|at| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS)
     }
 }

@@ -133,7 +133,7 @@ impl Candidate<'_> {
 }
 
 impl Search for BeamSearch {
-    fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow {
+    fn row(&mut self, output: Output, scheduler: &Scheduler) -> SampleRow {
         let row =
             self.running[self.index_of(output.sequence)].sampler.row(scheduler.get(output.sequence).tokens());
         SampleRow { pick: Pick::Candidates(self.candidates_per_step), ..row }

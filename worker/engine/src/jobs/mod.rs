@@ -1,6 +1,7 @@
 //! Jobs: what a request makes of its rows of logits, and what it sends to its reader.
 
 mod beam;
+mod drafter;
 mod stream;
 
 use std::{sync::Arc, time::Instant};
@@ -54,7 +55,7 @@ pub struct Job {
 /// A way of generating tokens.
 trait Search {
     /// The row that predicts a token beyond the prompt.
-    fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow;
+    fn row(&mut self, output: Output, scheduler: &Scheduler) -> SampleRow;
     /// Takes that row's result.
     fn accept(&mut self, output: Output, sample: Sample, scheduler: &mut Scheduler, outbox: &mut Outbox);
     /// Why that row allowed no token, if its constraint has failed.
@@ -112,7 +113,7 @@ impl Job {
         Self { generation, search, closing_row, outbox }
     }
 
-    pub fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow {
+    pub fn row(&mut self, output: Output, scheduler: &Scheduler) -> SampleRow {
         let Generation { prompt, scoring, ending, .. } = &*self.generation;
         match prompt.get(output.predicts) {
             Some(&token) => SampleRow::given(token, scoring.map(|scoring| scoring.alternatives)),
@@ -122,7 +123,7 @@ impl Job {
     }
 
     pub fn accept(&mut self, output: Output, sampled: Sampled, scheduler: &mut Scheduler) {
-        if self.outbox.finished {
+        if self.outbox.finished || !scheduler.confirm(output) {
             return;
         }
         let sequence = scheduler.get(output.sequence);

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use weft_core::{TokenId, request::Generation};
 use weft_proto::v1::{FinishReason, TokenLogprob};
 
-use super::{Outbox, Search, token_logprob};
+use super::{Outbox, Search, drafter::Drafter, token_logprob};
 use crate::{
     executor::{Sample, SampleRow},
     sampler::Sampler,
     scheduler::{Output, Scheduler, SequenceId},
 };
+
+/// Even a long repeat rarely goes on for more.
+const LONGEST_DRAFT: usize = 7;
 
 pub(super) struct TokenStream {
     generation: Arc<Generation>,
@@ -22,6 +25,9 @@ pub(super) struct TokenStream {
     run_logprobs: Vec<TokenLogprob>,
     /// Set if the run's last token ends the reply.
     ending: Option<FinishReason>,
+    drafter: Drafter,
+    /// The sampler and the tokens as they will be if the draft is right so far.
+    lookahead: Option<(Sampler, Vec<TokenId>)>,
 }
 
 impl TokenStream {
@@ -31,8 +37,9 @@ impl TokenStream {
         sampler: Sampler,
         scheduler: &mut Scheduler,
     ) -> Self {
+        let (run, run_logprobs, ending, drafter, lookahead) = Default::default();
         let mut stream =
-            Self { generation, sequence, sampler, run: Vec::new(), run_logprobs: Vec::new(), ending: None };
+            Self { generation, sequence, sampler, run, run_logprobs, ending, drafter, lookahead };
         stream.extend(None, scheduler);
         stream
     }
@@ -67,6 +74,32 @@ impl TokenStream {
         self.ending.is_none()
     }
 
+    /// Mirostat goes without drafts, since each of its rows depends on the result of the one before.
+    fn propose(&mut self, scheduler: &mut Scheduler) {
+        let unplanned = (self.generation.ending.max_tokens - self.generated(scheduler)).saturating_sub(1);
+        let limit = scheduler.room_for_drafts().min(unplanned).min(LONGEST_DRAFT);
+        if limit > 0 && self.ending.is_none() && self.generation.sampling.mirostat.is_none() {
+            let draft = self.drafter.draft(scheduler.get(self.sequence).tokens(), limit);
+            scheduler.propose(self.sequence, draft);
+        }
+    }
+
+    /// The very row that would follow `guess` if it were chosen, so that a draft never changes the output.
+    fn row_after(&mut self, guess: TokenId, predicts: usize, tokens: &[TokenId]) -> SampleRow {
+        if predicts == tokens.len() + 1 {
+            self.lookahead = Some((self.sampler.clone(), tokens.to_vec()));
+        }
+        let Some((sampler, history)) = &mut self.lookahead else { return SampleRow::UNUSED };
+        sampler.append(guess);
+        history.push(guess);
+        if sampler.guide(Some(guess), 1).is_empty() {
+            return sampler.row(history);
+        }
+        // With a forced token in between, the scheduler will confirm neither this row nor a later one.
+        self.lookahead = None;
+        SampleRow::UNUSED
+    }
+
     fn send_run(&mut self, outbox: &mut Outbox) {
         if self.generation.logprobs.is_some() && self.run_logprobs.len() < self.run.len() {
             return;
@@ -81,8 +114,11 @@ impl TokenStream {
 }
 
 impl Search for TokenStream {
-    fn row(&self, output: Output, scheduler: &Scheduler) -> SampleRow {
+    fn row(&mut self, output: Output, scheduler: &Scheduler) -> SampleRow {
         let tokens = scheduler.get(self.sequence).tokens();
+        if let Some(guess) = output.after_draft {
+            return self.row_after(guess, output.predicts, tokens);
+        }
         match tokens.get(output.predicts) {
             Some(&forced) => SampleRow::given(forced, self.generation.logprobs),
             None if self.ending.is_some() => SampleRow::UNUSED,
@@ -98,6 +134,7 @@ impl Search for TokenStream {
         if was_chosen {
             self.sampler.learn(sample.surprise);
             self.extend(Some(sample.token), scheduler);
+            self.propose(scheduler);
         }
         self.send_run(outbox);
     }

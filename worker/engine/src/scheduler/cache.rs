@@ -5,11 +5,51 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use weft_core::blocks::BlockHash;
+use weft_core::blocks::{BLOCK_TOKENS, BlockHash, Pool};
 
 use crate::executor::BlockId;
 
+/// How many blocks a model's cache has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheSize {
+    /// In the full pool.
+    pub blocks: usize,
+    /// How far windowed layers see, if there are any.
+    pub window: Option<usize>,
+    /// At least as many as `blocks`, or else enough for a window and three more.
+    pub windowed_blocks: usize,
+}
+
+impl CacheSize {
+    /// For a model without windows.
+    pub const fn plain(blocks: usize) -> Self {
+        Self { blocks, window: None, windowed_blocks: 0 }
+    }
+
+    pub fn blocks_in(self, pool: Pool) -> usize {
+        match pool {
+            Pool::Full => self.blocks,
+            Pool::Windowed => self.windowed_blocks,
+        }
+    }
+
+    /// The most tokens of one sequence that surely fit beside their window. Each end may waste part of a block.
+    pub(super) fn longest_chunk(self) -> usize {
+        let is_tight = self.windowed_blocks < self.blocks;
+        self.window
+            .filter(|_| is_tight)
+            .map_or(usize::MAX, |window| (self.windowed_blocks - 2) * BLOCK_TOKENS - window)
+    }
+
+    pub(super) fn pools(self) -> Vec<BlockPool> {
+        let windowed = self.window.map(|window| BlockPool::new(self.windowed_blocks, Some(window)));
+        [BlockPool::new(self.blocks, None)].into_iter().chain(windowed).collect()
+    }
+}
+
 pub struct BlockPool {
+    /// How far the layers that use it see.
+    pub window: Option<usize>,
     capacity: usize,
     /// The blocks that were ever used. The rest of the cache has not been touched, and costs no memory.
     blocks: Vec<Block>,
@@ -31,9 +71,9 @@ struct Block {
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize) -> Self {
+    fn new(capacity: usize, window: Option<usize>) -> Self {
         let (blocks, empty, evictable, by_hash) = Default::default();
-        Self { capacity, blocks, empty, evictable, by_hash, clock: 0, touched: Vec::new() }
+        Self { window, capacity, blocks, empty, evictable, by_hash, clock: 0, touched: Vec::new() }
     }
 
     /// How many blocks no sequence holds.
@@ -70,6 +110,22 @@ impl BlockPool {
     /// The blocks that hold the longest cached prefix of `hashes`.
     pub fn find(&self, hashes: &[BlockHash]) -> Vec<BlockId> {
         hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
+    }
+
+    /// The length of the longest prefix of `hashes` from which a sequence could go on.
+    pub fn longest_prefix(&self, hashes: &[BlockHash]) -> usize {
+        let (mut longest, mut found_since) = (0, 0);
+        for (hash, length) in hashes.iter().zip(1..) {
+            if !self.by_hash.contains_key(hash) {
+                found_since = length;
+            }
+            if found_since <= super::table::first_block(length * BLOCK_TOKENS, self) {
+                longest = length;
+            } else if self.window.is_none() {
+                break;
+            }
+        }
+        longest
     }
 
     pub fn holders(&self, id: BlockId) -> u32 {
@@ -125,7 +181,7 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_leaf_goes_first() {
-        let mut pool = BlockPool::new(4);
+        let mut pool = BlockPool::new(4, None);
         let mut cache = |revision| {
             let hashes: Vec<_> = BlockHash::root(revision, b"").chain(&[0; 32]).collect();
             let ids: Vec<_> = hashes.iter().map(|_| pool.allocate().unwrap()).collect();

@@ -3,6 +3,7 @@
 mod cache;
 mod planning;
 mod sequence;
+mod table;
 
 use std::{
     collections::BTreeSet,
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 use weft_core::{TokenId, blocks::BlockHash};
 
 use self::cache::BlockPool;
-pub use self::{planning::Output, sequence::Sequence};
+pub use self::{cache::CacheSize, planning::Output, sequence::Sequence};
 use crate::{
     activity::{Occupancy, Totals},
     jobs::JobId,
@@ -23,7 +24,7 @@ pub type SequenceId = u64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub cache_blocks: usize,
+    pub cache: CacheSize,
     /// The most sequences that run at once.
     pub max_sequences: usize,
     /// The most sequences that wait. Beyond it, the one of least standing is shed.
@@ -32,33 +33,48 @@ pub struct Limits {
     pub queue_timeout: Duration,
     /// The most prompt tokens in a step. It bounds the pause that a long prompt gives running streams.
     pub prefill_chunk: usize,
+    /// Drafts may fill a step up to so many tokens, which cost the device little more than one. 0 is for no drafts.
+    pub cheap_tokens: usize,
 }
 
 pub struct Scheduler {
     limits: Limits,
-    pool: BlockPool,
+    /// The full pool, and the windowed one if the model has windows.
+    pools: Vec<BlockPool>,
     sequences: FxHashMap<SequenceId, Sequence>,
     running: Vec<SequenceId>,
     waiting: BTreeSet<(Instant, SequenceId)>,
     next_id: SequenceId,
+    /// Whether the last step checked a draft.
+    has_drafted: bool,
     totals: Totals,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (sequences, running, waiting) = Default::default();
-        let pool = BlockPool::new(limits.cache_blocks);
-        Self { limits, pool, sequences, running, waiting, next_id: 0, totals: Totals::default() }
+        let limits =
+            Limits { prefill_chunk: limits.prefill_chunk.min(limits.cache.longest_chunk()), ..limits };
+        Self {
+            limits,
+            pools: limits.cache.pools(),
+            sequences,
+            running,
+            waiting,
+            next_id: 0,
+            has_drafted: false,
+            totals: Totals::default(),
+        }
     }
 
     pub fn add(&mut self, job: JobId, mut sequence: Sequence) -> SequenceId {
         sequence.job = job;
         let id = self.next_id;
         self.next_id += 1;
-        if sequence.blocks.is_empty() {
+        if sequence.tables.is_empty() {
             self.waiting.insert((sequence.due(), id));
         } else {
-            self.pool.share(&sequence.blocks);
+            sequence.share_blocks(&mut self.pools);
             self.running.push(id);
         }
         self.sequences.insert(id, sequence);
@@ -78,7 +94,7 @@ impl Scheduler {
         let mut sequence = self.sequences.remove(&id).expect("a job removes its sequence once");
         if !self.waiting.remove(&(sequence.due(), id)) {
             self.running.retain(|&other| other != id);
-            sequence.release_blocks(&mut self.pool);
+            sequence.release_blocks(&mut self.pools);
         }
     }
 
@@ -94,6 +110,36 @@ impl Scheduler {
     pub fn skip_to_last_output(&mut self, id: SequenceId) {
         let sequence = self.get_mut(id);
         sequence.next_output = sequence.next_output.max(sequence.tokens.len() - 1);
+    }
+
+    /// The most draft tokens that the next step could take.
+    pub fn room_for_drafts(&self) -> usize {
+        self.limits.cheap_tokens.saturating_sub(self.running.len())
+    }
+
+    /// Offers guesses at what follows the sequence's last token. Each that is planned gets an output of its own.
+    pub fn propose(&mut self, id: SequenceId, draft: Vec<TokenId>) {
+        self.get_mut(id).draft = draft;
+    }
+
+    /// Whether the next step should be planned only once the last one's tokens are known.
+    pub fn is_speculating(&self) -> bool {
+        self.has_drafted
+            || (self.room_for_drafts() > 0 && self.running.iter().any(|&id| !self.get(id).draft.is_empty()))
+    }
+
+    /// Whether an output's logits hold. Those after a draft token do if it was chosen, and nothing was forced after it.
+    /// That token then counts as computed.
+    pub fn confirm(&mut self, output: Output) -> bool {
+        let Some(guess) = output.after_draft else { return true };
+        let sequence = self.get_mut(output.sequence);
+        let holds =
+            sequence.computed + 1 == output.predicts && sequence.tokens[sequence.computed..] == [guess];
+        if holds {
+            (sequence.computed, sequence.next_output) = (output.predicts, output.predicts);
+            self.totals.accepted_tokens += 1;
+        }
+        holds
     }
 
     pub fn set_paused(&mut self, id: SequenceId, paused: bool) {
@@ -121,11 +167,11 @@ impl Scheduler {
     }
 
     pub fn take_cache_news(&mut self) -> Vec<(BlockHash, bool)> {
-        self.pool.take_news()
+        self.pools[0].take_news()
     }
 
     pub fn available_blocks(&self) -> usize {
-        self.pool.available()
+        self.pools.iter().map(BlockPool::available).sum()
     }
 
     pub fn totals(&self) -> Totals {
@@ -136,24 +182,24 @@ impl Scheduler {
         Occupancy {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            used_blocks: self.limits.cache_blocks - self.pool.available(),
-            cached_blocks: self.pool.evictable(),
-            free_blocks: self.pool.available() - self.pool.evictable(),
+            used_blocks: self.limits.cache.blocks - self.pools[0].available(),
+            cached_blocks: self.pools[0].evictable(),
+            free_blocks: self.pools[0].available() - self.pools[0].evictable(),
         }
     }
 
     fn get_mut(&mut self, id: SequenceId) -> &mut Sequence {
-        self.with_pool(id).0
+        self.with_pools(id).0
     }
 
-    fn with_pool(&mut self, id: SequenceId) -> (&mut Sequence, &mut BlockPool) {
-        (self.sequences.get_mut(&id).expect("a job only names its live sequences"), &mut self.pool)
+    fn with_pools(&mut self, id: SequenceId) -> (&mut Sequence, &mut [BlockPool]) {
+        (self.sequences.get_mut(&id).expect("a job only names its live sequences"), &mut self.pools)
     }
 
     fn preempt(&mut self, id: SequenceId) {
         self.running.retain(|&other| other != id);
-        let (sequence, pool) = self.with_pool(id);
-        sequence.release_blocks(pool);
+        let (sequence, pools) = self.with_pools(id);
+        sequence.release_blocks(pools);
         sequence.timeline.note_preemption();
         let due = sequence.due();
         self.waiting.insert((due, id));

@@ -2,11 +2,11 @@
 
 use std::{cmp::Reverse, collections::VecDeque};
 
-use weft_core::blocks::BLOCK_TOKENS;
+use weft_core::{TokenId, blocks::BLOCK_TOKENS};
 
 use super::{Scheduler, SequenceId};
 use crate::{
-    executor::{BlockCopy, CarriedToken, StepPlan},
+    executor::{CarriedToken, StepPlan},
     jobs::JobId,
 };
 
@@ -20,6 +20,8 @@ pub struct Output {
     pub sequence: SequenceId,
     /// The index in the sequence of the token that these logits predict.
     pub predicts: usize,
+    /// The draft token that they follow, if they are a guess's.
+    pub after_draft: Option<TokenId>,
 }
 
 #[derive(Default)]
@@ -34,16 +36,25 @@ impl Scheduler {
     /// Plans the next step, and counts it as done. The plan is empty if nothing can run.
     pub fn plan(&mut self) -> (StepPlan, Vec<Output>) {
         let mut step = Step::default();
+        step.plan.window = self.limits.cache.window;
         self.grow_running(&mut step.plan);
         self.plan_prefill(&mut step);
         let prefill_tokens = step.plan.tokens.len();
-        for id in self.running.clone() {
-            if self.get(id).pending() == 1 && !step.planned.contains(&id) {
-                self.plan_chunk(id, 1, &mut step);
-            }
+        let decodes =
+            self.running.iter().filter(|&id| self.get(*id).pending() == 1 && !step.planned.contains(id));
+        let decodes: Vec<_> = decodes.copied().collect();
+        let mut room = self.limits.cheap_tokens.saturating_sub(prefill_tokens + decodes.len());
+        for &id in &decodes {
+            let (sequence, pools) = self.with_pools(id);
+            sequence.fit_draft(room, pools);
+            room -= sequence.draft.len();
+            self.plan_chunk(id, 1, &mut step);
         }
+        let drafted = step.plan.tokens.len() - prefill_tokens - decodes.len();
+        self.has_drafted = drafted > 0;
+        self.totals.drafted_tokens += drafted as u64;
         self.totals.prefill_tokens += prefill_tokens as u64;
-        self.totals.decode_tokens += (step.plan.tokens.len() - prefill_tokens) as u64;
+        self.totals.decode_tokens += decodes.len() as u64;
         (step.plan, step.outputs)
     }
 
@@ -52,32 +63,14 @@ impl Scheduler {
         self.running.sort_by_cached_key(|id| Reverse(self.sequences[id].standing()));
         let mut index = 0;
         while let Some(&id) = self.running.get(index) {
-            if self.grow(id, plan).is_some() {
+            let chunk = self.limits.prefill_chunk;
+            let (sequence, pools) = self.with_pools(id);
+            if sequence.grow(pools, chunk, &mut plan.copies).is_some() {
                 index += 1;
             } else {
                 self.preempt(self.running[self.running.len() - 1]);
             }
         }
-    }
-
-    fn grow(&mut self, id: SequenceId, plan: &mut StepPlan) -> Option<()> {
-        let (sequence, pool) = self.with_pool(id);
-        if sequence.pending() == 0 {
-            return Some(());
-        }
-        // Beams share their parent's unfinished block, and all but the last to write take a copy.
-        if let Some(block) = sequence.blocks.get_mut(sequence.computed / BLOCK_TOKENS)
-            && pool.holders(*block) > 1
-        {
-            let copy = BlockCopy { from: *block, to: pool.allocate()? };
-            pool.release(&[copy.from]);
-            *block = copy.to;
-            plan.copies.push(copy);
-        }
-        while sequence.blocks.len() * BLOCK_TOKENS < sequence.computed + sequence.pending() {
-            sequence.blocks.push(pool.allocate()?);
-        }
-        Some(())
     }
 
     /// Serves unfinished prompts and the queue in the order in which they are due.
@@ -97,13 +90,14 @@ impl Scheduler {
                 may_admit = self.admit(id, &step.planned);
             }
             let sequence = self.get(id);
-            if sequence.blocks.is_empty() {
+            if sequence.tables.is_empty() {
                 continue;
             }
             let until_outputs = sequence.next_output - sequence.computed;
             let length = (sequence.pending())
                 .min(self.limits.prefill_chunk - step.plan.tokens.len())
                 .min(until_outputs + MAX_PREFILL_OUTPUTS - step.outputs.len());
+            self.get_mut(id).draft.clear();
             self.plan_chunk(id, length, step);
             step.planned.push(id);
         }
@@ -117,15 +111,13 @@ impl Scheduler {
     fn admit(&mut self, id: SequenceId, planned: &[SequenceId]) -> bool {
         loop {
             let sequence = self.get(id);
-            let prefix = sequence.cached_prefix(&self.pool);
-            let held_by_others = prefix.iter().filter(|&&block| self.pool.holders(block) > 0).count();
-            let needed = sequence.tokens.len().div_ceil(BLOCK_TOKENS) - held_by_others;
-            if needed <= self.pool.available() && self.running.len() < self.limits.max_sequences {
+            let (prefix, chunk) = (sequence.cached_prefix(&self.pools), self.limits.prefill_chunk);
+            if sequence.fits(&prefix, &self.pools, chunk) && self.running.len() < self.limits.max_sequences {
                 self.waiting.remove(&(sequence.due(), id));
                 self.running.push(id);
-                self.totals.cached_tokens += (prefix.len() * BLOCK_TOKENS) as u64;
-                let (sequence, pool) = self.with_pool(id);
-                sequence.take_blocks(prefix, pool);
+                self.totals.cached_tokens += (prefix[0].blocks.len() * BLOCK_TOKENS) as u64;
+                let (sequence, pools) = self.with_pools(id);
+                sequence.take_blocks(prefix, pools, chunk);
                 return true;
             }
             // A victim that is due earlier would come straight back to the head of the queue.
@@ -142,7 +134,7 @@ impl Scheduler {
     }
 
     fn plan_chunk(&mut self, id: SequenceId, length: usize, step: &mut Step) {
-        let (sequence, pool) = self.with_pool(id);
+        let (sequence, pools) = self.with_pools(id);
         let (start, end) = (sequence.computed, sequence.computed + length);
         let tokens = if sequence.awaits_token() {
             step.plan.carried.push(CarriedToken { index: step.plan.tokens.len(), row: sequence.latest_row });
@@ -151,13 +143,27 @@ impl Scheduler {
             &sequence.tokens[start..end]
         };
         let wanted = sequence.next_output..end;
-        step.plan.push(tokens, start, &sequence.blocks, wanted.len());
-        for position in wanted {
+        step.plan.push(
+            &[tokens, &sequence.draft].concat(),
+            start,
+            &sequence.tables[0].blocks,
+            wanted.len() + sequence.draft.len(),
+        );
+        if let Some(windowed) = sequence.tables.get(1) {
+            step.plan.push_windowed(&windowed.blocks);
+        }
+        let guesses = sequence.draft.drain(..).map(Some).zip(end..);
+        for (after_draft, position) in wanted.map(|position| (None, position)).chain(guesses) {
             sequence.latest_row = step.outputs.len();
-            step.outputs.push(Output { job: sequence.job, sequence: id, predicts: position + 1 });
+            step.outputs.push(Output {
+                job: sequence.job,
+                sequence: id,
+                predicts: position + 1,
+                after_draft,
+            });
         }
         sequence.next_output = sequence.next_output.max(end);
         sequence.computed = end;
-        sequence.publish(pool);
+        sequence.publish(pools);
     }
 }

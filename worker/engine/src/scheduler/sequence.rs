@@ -12,13 +12,13 @@ use weft_core::{
     request::Priority,
 };
 
-use super::cache::BlockPool;
-use crate::{activity::Timeline, executor::BlockId, jobs::JobId};
+use super::{cache::BlockPool, table::Table};
+use crate::{activity::Timeline, executor::BlockCopy, jobs::JobId};
 
 /// Each level of priority is worth this much time in the queue, so that low priority waits but never starves.
 const HEAD_START: Duration = Duration::from_secs(30);
 
-/// Everything but `blocks`, `computed` and `published` survives preemption, which is why a preempted
+/// Everything but `tables`, `computed` and `published` survives preemption, which is why a preempted
 /// sequence resumes by the same path as a new one begins.
 #[derive(Clone)]
 pub struct Sequence {
@@ -40,9 +40,11 @@ pub struct Sequence {
     pub timeline: Arc<Timeline>,
     root: BlockHash,
     hashes: Vec<BlockHash>,
-    /// Empty unless the sequence is running.
-    pub(super) blocks: Vec<BlockId>,
-    /// Positions `0..computed` are in `blocks` once the planned steps have run.
+    /// Guesses at the tokens after the last. They hold until a token is pushed.
+    pub(super) draft: Vec<TokenId>,
+    /// One for each pool while the sequence is running, and otherwise none.
+    pub(super) tables: Vec<Table>,
+    /// Positions `0..computed` are in the cache once the planned steps have run.
     pub(super) computed: usize,
     /// Blocks `0..published` were offered to the prefix cache.
     published: usize,
@@ -71,7 +73,8 @@ impl Sequence {
             paused: false,
             timeline: Arc::default(),
             root,
-            blocks: Vec::new(),
+            draft: Vec::new(),
+            tables: Vec::new(),
             computed: 0,
             published: 0,
         }
@@ -116,40 +119,98 @@ impl Sequence {
 
     pub(super) fn push(&mut self, token: TokenId) {
         self.tokens.push(token);
+        self.draft.clear();
         let parent = self.hashes.last().copied().unwrap_or(self.root);
         self.hashes.extend(parent.chain(&self.tokens[self.hashes.len() * BLOCK_TOKENS..]));
     }
 
     /// The cached blocks that it could start from. Positions whose logits are wanted have to be computed.
-    pub(super) fn cached_prefix(&self, pool: &BlockPool) -> Vec<BlockId> {
-        pool.find(&self.hashes[..self.next_output / BLOCK_TOKENS])
+    pub(super) fn cached_prefix(&self, pools: &[BlockPool]) -> Vec<Table> {
+        let wanted = &self.hashes[..self.next_output / BLOCK_TOKENS];
+        let prefix = pools.iter().fold(wanted, |prefix, pool| &prefix[..pool.longest_prefix(prefix)]);
+        pools.iter().map(|pool| Table::found(prefix, pool)).collect()
     }
 
-    /// Takes the cached prefix, and new blocks for the other tokens. The caller has made sure of the room.
-    pub(super) fn take_blocks(&mut self, prefix: Vec<BlockId>, pool: &mut BlockPool) {
+    /// Whether the pools have room for it to go on from that prefix.
+    pub(super) fn fits(&self, prefix: &[Table], pools: &[BlockPool], chunk: usize) -> bool {
+        prefix.iter().zip(pools).all(|(table, pool)| {
+            let start = table.blocks.len() * BLOCK_TOKENS;
+            table.cost(reach(start, self.tokens.len() - start, pool, chunk), pool) <= pool.available()
+        })
+    }
+
+    /// Takes a cached prefix that [`Self::fits`], and new blocks for the other tokens.
+    pub(super) fn take_blocks(&mut self, prefix: Vec<Table>, pools: &mut [BlockPool], chunk: usize) {
         self.timeline.note_admission();
-        pool.share(&prefix);
-        (self.published, self.computed) = (prefix.len(), prefix.len() * BLOCK_TOKENS);
+        self.published = prefix[0].blocks.len();
+        self.computed = self.published * BLOCK_TOKENS;
         self.cached_tokens.get_or_insert(self.computed);
-        self.blocks = prefix;
-        let needed = self.tokens.len().div_ceil(BLOCK_TOKENS);
-        self.blocks.resize_with(needed, || pool.allocate().expect("admission counted the blocks"));
+        self.tables = prefix;
+        self.share_blocks(pools);
+        self.grow(pools, chunk, &mut Default::default()).expect("admission counted the blocks");
+    }
+
+    pub(super) fn share_blocks(&self, pools: &mut [BlockPool]) {
+        self.tables.iter().zip(pools).for_each(|(table, pool)| pool.share(table.held()));
+    }
+
+    /// Gets blocks of its own for its pending tokens, and frees those behind the window. None if a pool runs out.
+    ///
+    /// A freed block may be written again in the same step, so this must come before its chunk is planned.
+    pub(super) fn grow(
+        &mut self,
+        pools: &mut [BlockPool],
+        chunk: usize,
+        copies: &mut [Vec<BlockCopy>; 2],
+    ) -> Option<()> {
+        let (start, pending) = (self.computed, self.pending());
+        if pending == 0 {
+            return Some(());
+        }
+        for ((table, pool), copies) in self.tables.iter_mut().zip(pools).zip(copies) {
+            table.free_behind(start, pool);
+            table.own_block_of(start, pool, copies)?;
+            table.cover(reach(start, pending, pool, chunk), pool)?;
+        }
+        Some(())
+    }
+
+    /// Cuts the draft to `limit` tokens, and drops it if there are no blocks to spare for it.
+    pub(super) fn fit_draft(&mut self, limit: usize, pools: &mut [BlockPool]) {
+        self.draft.truncate(limit);
+        let end = self.tokens.len() + self.draft.len();
+        if self.awaits_token()
+            || self.tables.iter_mut().zip(pools).any(|(table, pool)| table.cover(end, pool).is_none())
+        {
+            self.draft.clear();
+        }
     }
 
     /// Offers the blocks that are full, or that a planned step fills, to the prefix cache.
-    pub(super) fn publish(&mut self, pool: &mut BlockPool) {
+    pub(super) fn publish(&mut self, pools: &mut [BlockPool]) {
         let full = self.hashes.len().min(self.computed / BLOCK_TOKENS);
-        for index in self.published..full {
-            pool.publish(self.blocks[index], self.hashes[index], is_landmark(index));
+        for (table, pool) in self.tables.iter().zip(pools) {
+            for index in (self.published..full).filter(|&index| table.holds(index)) {
+                pool.publish(
+                    table.blocks[index],
+                    self.hashes[index],
+                    pool.window.is_none() && is_landmark(index),
+                );
+            }
         }
         self.published = full;
     }
 
-    pub(super) fn release_blocks(&mut self, pool: &mut BlockPool) {
-        self.publish(pool);
-        pool.release(&std::mem::take(&mut self.blocks));
+    pub(super) fn release_blocks(&mut self, pools: &mut [BlockPool]) {
+        self.publish(pools);
+        self.tables.drain(..).zip(pools).for_each(|(table, pool)| pool.release(table.held()));
         (self.published, self.computed) = (0, 0);
     }
+}
+
+/// How many tokens a table must cover. The full pool holds a whole prompt at once, and the windowed one a chunk.
+fn reach(start: usize, pending: usize, pool: &BlockPool, chunk: usize) -> usize {
+    start + if pool.window.is_some() { pending.min(chunk) } else { pending }
 }
 
 #[cfg(test)]

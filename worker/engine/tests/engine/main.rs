@@ -6,7 +6,7 @@ mod simulated;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::json;
 use tonic::Code;
-use weft_engine::{Limits, Occupancy, Totals};
+use weft_engine::{CacheSize, Limits, Occupancy, Totals};
 use weft_proto::{internal::v1::RunRequest, v1::Priority};
 
 use self::rig::{ROOMY, Rig, alone, request};
@@ -29,17 +29,24 @@ fn random_request(random: &mut StdRng) -> RunRequest {
     request.ending.as_mut().unwrap().ignore_eos = random.random();
     request.logprobs = random.random::<bool>().then_some(0);
     request.prompt_logprobs = random.random_ratio(1, 5).then_some(0);
+    // With few tokens to choose from, a reply repeats itself, and drafts are right now and then.
+    if random.random() {
+        request.sampling.as_mut().unwrap().logit_bias.extend([(1, 12.0), (2, 9.0)]);
+    }
     request.priority = random.random_range(1..=4);
     request
 }
 
 #[test]
 fn under_random_arrivals_cancels_and_pressure_outputs_hold_and_every_block_returns() {
-    let mut preemptions = 0;
+    let (mut preemptions, mut drafted, mut accepted) = (0, 0, 0);
     for seed in 0..200 {
         let random = &mut StdRng::seed_from_u64(seed);
+        let window = (seed % 4 > 1).then(|| random.random_range(1..50usize));
+        let windowed_blocks = window.map_or(0, |window| window.div_ceil(16) + random.random_range(3..20));
         let limits = Limits {
-            cache_blocks: random.random_range(8..30),
+            cache: CacheSize { blocks: random.random_range(8..30), window, windowed_blocks },
+            cheap_tokens: random.random_range(0..24),
             max_sequences: random.random_range(1..12),
             prefill_chunk: random.random_range(1..80),
             ..ROOMY
@@ -66,12 +73,39 @@ fn under_random_arrivals_cancels_and_pressure_outputs_hold_and_every_block_retur
         }
         assert_eq!(
             (rig.engine.available_blocks(), rig.engine.has_jobs()),
-            (limits.cache_blocks, false),
+            (limits.cache.blocks + windowed_blocks, false),
             "seed {seed}"
         );
-        preemptions += rig.engine.activity().totals.preemptions;
+        let totals = rig.engine.activity().totals;
+        preemptions += totals.preemptions;
+        (drafted, accepted) = (drafted + totals.drafted_tokens, accepted + totals.accepted_tokens);
     }
     assert!(preemptions > 1000, "only {preemptions} preemptions were tested");
+    assert!(accepted > 1000 && drafted - accepted > 1000, "only {accepted} of {drafted} drafts were right");
+}
+
+#[test]
+fn a_sequence_holds_only_its_window_and_goes_on_from_a_cached_one() {
+    let cache = CacheSize { blocks: 1000, window: Some(40), windowed_blocks: 8 };
+    let mut rig = Rig::new(Limits { cache, ..ROOMY }, false);
+    let long = request(0..2001, 50, json!({"temperature": 0}));
+    assert_eq!(rig.run(&long).tokens(), alone(&long).tokens());
+    let again = rig.run(&long);
+    assert_eq!((again.events[0].cached_tokens, again.tokens()), (2000, alone(&long).tokens()));
+    // The full pool still has this prefix, but its window has made way.
+    assert_eq!(rig.run(&request(0..1001, 1, json!({}))).events[0].cached_tokens, 0);
+}
+
+#[test]
+fn drafts_save_steps_on_a_reply_that_repeats_itself() {
+    for overlaps in [false, true] {
+        let steps = |cheap_tokens| {
+            let mut rig = Rig::new(Limits { cheap_tokens, ..ROOMY }, overlaps);
+            assert_eq!(rig.run(&request(0..9, 200, json!({"logit_bias": {"5": 100}}))).tokens(), [5; 200]);
+            rig.engine.activity().steps
+        };
+        assert!(steps(0) == 200 && steps(6) < 45);
+    }
 }
 
 #[test]
@@ -97,7 +131,8 @@ fn the_activity_accounts_for_every_token_and_block() {
         rig.engine.step().unwrap();
         let activity = rig.engine.activity();
         let busy = Occupancy { running: 1, used_blocks: 4, free_blocks: 996, ..Occupancy::default() };
-        let totals = Totals { cached_tokens: 32, prefill_tokens: 40 + 18, decode_tokens: 4, preemptions: 0 };
+        let totals =
+            Totals { cached_tokens: 32, prefill_tokens: 40 + 18, decode_tokens: 4, ..Totals::default() };
         assert_eq!((activity.steps, activity.occupancy, activity.totals), (6, busy, totals));
     }
 }
@@ -137,7 +172,7 @@ fn a_stream_resumes_from_its_tokens_and_mu() {
 #[test]
 fn a_reader_that_stops_holds_up_nobody_and_loses_nothing() {
     for overlaps in [false, true] {
-        let mut rig = Rig::new(Limits { cache_blocks: 32, max_sequences: 1, ..ROOMY }, overlaps);
+        let mut rig = Rig::new(Limits { cache: CacheSize::plain(32), max_sequences: 1, ..ROOMY }, overlaps);
         let long = request(0..10, 500, json!({"seed": 1}));
         let mut stalled = rig.submit(&long);
         assert_eq!(rig.run(&request(5..15, 500, json!({}))).tokens().len(), 500);
@@ -157,7 +192,7 @@ fn a_cancelled_prompt_is_not_computed_further() {
     rig.engine.step().unwrap();
     drop(reader);
     assert!(!rig.engine.step().unwrap());
-    assert_eq!((rig.computed_tokens(), rig.engine.available_blocks()), (50, ROOMY.cache_blocks));
+    assert_eq!((rig.computed_tokens(), rig.engine.available_blocks()), (50, ROOMY.cache.blocks));
 }
 
 fn with_priority(priority: Priority, tokens: u32) -> RunRequest {

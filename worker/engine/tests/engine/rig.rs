@@ -16,7 +16,7 @@ use weft_core::{
     model::Tokenizer,
     request::{Generation, ModelLimits},
 };
-use weft_engine::{Compiler, Engine, Events, Limits, Submission};
+use weft_engine::{CacheSize, Compiler, Engine, Events, Limits, Submission};
 use weft_proto::{
     internal::v1::{RunEvent, RunRequest},
     v1::Ending,
@@ -30,7 +30,8 @@ static COMPILER: LazyLock<Compiler> = LazyLock::new(|| {
 });
 
 pub const ROOMY: Limits = Limits {
-    cache_blocks: 1000,
+    cache: CacheSize::plain(1000),
+    cheap_tokens: 0,
     max_sequences: 64,
     max_waiting: 1000,
     queue_timeout: Duration::MAX,
@@ -68,7 +69,7 @@ pub fn alone(request: &RunRequest) -> Reader {
 
 impl Rig {
     pub fn new(limits: Limits, overlaps: bool) -> Self {
-        let model = Simulated::new(limits.cache_blocks, overlaps);
+        let model = Simulated::new(limits.cache, overlaps);
         Self {
             computed: model.computed.clone(),
             engine: Engine::new(Box::new(model), limits),

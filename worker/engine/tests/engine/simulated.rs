@@ -9,26 +9,50 @@ use std::{
 };
 
 use anyhow::Result;
-use weft_core::{TokenId, blocks::BLOCK_TOKENS};
-use weft_engine::executor::{Executor, Filter, Pick, Ranked, Sample, SampleRow, Samples, StepPlan};
+use weft_core::{
+    TokenId,
+    blocks::{BLOCK_TOKENS, Pool},
+};
+use weft_engine::{
+    CacheSize,
+    executor::{Executor, Filter, Pick, Ranked, Sample, SampleRow, Samples, StepPlan},
+};
 
 pub const VOCAB_SIZE: u32 = 48;
 
 pub struct Simulated {
     /// Whether samples stay pending, as a GPU's do.
     overlaps: bool,
-    slots: usize,
+    size: CacheSize,
     /// For each slot, a hash of the sequence up to it.
     cache: HashMap<usize, u64>,
+    /// The same for the windowed pool.
+    windowed: HashMap<usize, u64>,
     logits: Vec<u64>,
     chosen: Vec<TokenId>,
     pub computed: Rc<Cell<usize>>,
 }
 
 impl Simulated {
-    pub fn new(blocks: usize, overlaps: bool) -> Self {
-        let (cache, logits, chosen, computed) = Default::default();
-        Self { overlaps, slots: blocks * BLOCK_TOKENS, cache, logits, chosen, computed }
+    pub fn new(size: CacheSize, overlaps: bool) -> Self {
+        let (cache, windowed, logits, chosen, computed) = Default::default();
+        Self { overlaps, size, cache, windowed, logits, chosen, computed }
+    }
+
+    /// Writes the windowed pool as the full one was written. Then every chunk must see the same in both.
+    fn check_windows(&mut self, plan: &StepPlan) {
+        for (full, windowed) in plan.slots(Pool::Full).zip(plan.slots(Pool::Windowed)) {
+            assert!(windowed < self.size.windowed_blocks * BLOCK_TOKENS);
+            self.windowed.insert(windowed, self.cache[&full]);
+        }
+        for chunk in &plan.chunks {
+            let seen = |pool| plan.slots_of(chunk, pool, chunk.visible(plan.window));
+            assert!(
+                seen(Pool::Full)
+                    .zip(seen(Pool::Windowed))
+                    .all(|(full, own)| self.cache[&full] == self.windowed[&own])
+            );
+        }
     }
 }
 
@@ -43,23 +67,30 @@ impl Executor for Simulated {
         self.computed.set(self.computed.get() + plan.tokens.len());
         let mut tokens = plan.tokens.clone();
         plan.carried.iter().for_each(|carried| tokens[carried.index] = self.chosen[carried.row]);
-        for (copy, offset) in
-            plan.copies.iter().flat_map(|copy| (0..BLOCK_TOKENS).map(move |offset| (copy, offset)))
-        {
-            let [from, to] = [copy.from, copy.to].map(|block| block as usize * BLOCK_TOKENS + offset);
-            self.cache.insert(to, self.cache.get(&from).copied().unwrap_or(0));
+        for (cache, copies) in [&mut self.cache, &mut self.windowed].into_iter().zip(&plan.copies) {
+            for (copy, offset) in
+                copies.iter().flat_map(|copy| (0..BLOCK_TOKENS).map(move |offset| (copy, offset)))
+            {
+                let [from, to] = [copy.from, copy.to].map(|block| block as usize * BLOCK_TOKENS + offset);
+                cache.insert(to, cache.get(&from).copied().unwrap_or(0));
+            }
         }
         let mut states = Vec::new();
         for chunk in &plan.chunks {
             let mut state = plan
-                .slots_of(chunk, 0..chunk.position)
+                .slots_of(chunk, Pool::Full, 0..chunk.position)
                 .fold(0, |state, slot| hash((state, self.cache[&slot])));
-            for (slot, token) in plan.slots_of(chunk, chunk.positions()).zip(&tokens[chunk.tokens.clone()]) {
-                assert!(slot < self.slots);
+            for (slot, token) in
+                plan.slots_of(chunk, Pool::Full, chunk.positions()).zip(&tokens[chunk.tokens.clone()])
+            {
+                assert!(slot < self.size.blocks * BLOCK_TOKENS);
                 self.cache.insert(slot, hash((state, token)));
                 state = hash((state, self.cache[&slot]));
                 states.push(state);
             }
+        }
+        if self.size.window.is_some() {
+            self.check_windows(plan);
         }
         self.logits = plan.outputs.iter().map(|&index| states[index]).collect();
         Ok(())

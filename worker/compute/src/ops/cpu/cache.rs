@@ -4,7 +4,7 @@
 //! 16 tokens and whose depth is the head's dimensions. The values follow: a panel for each 16 dimensions,
 //! whose depth is the tokens.
 
-use weft_core::blocks::BLOCK_TOKENS;
+use weft_core::blocks::{BLOCK_TOKENS, Pool};
 use weft_engine::executor::{BlockCopy, BlockId};
 
 use super::{
@@ -23,6 +23,7 @@ const VALUE_PANEL: usize = BLOCK_TOKENS * LANES;
 
 pub struct Cache {
     pub heads: Heads,
+    pub window: Option<usize>,
     pub dtype: Dtype,
     pages: Pages,
     /// In elements.
@@ -32,13 +33,14 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(heads: Heads, blocks: usize, dtype: Dtype) -> Self {
+    pub fn new(heads: Heads, window: Option<usize>, blocks: usize, dtype: Dtype) -> Self {
         let (key_length, value_panels) = (heads.size * BLOCK_TOKENS, heads.size.div_ceil(LANES));
         let page_length = key_length + value_panels * VALUE_PANEL;
         let value_offsets =
             (0..value_panels).map(|panel| (key_length + panel * VALUE_PANEL) * dtype.bytes()).collect();
         Self {
             heads,
+            window,
             dtype,
             pages: Pages::new(blocks * heads.key * page_length * dtype.bytes()),
             page_length,
@@ -62,13 +64,13 @@ impl Cache {
     }
 
     pub fn write(&mut self, cpu: &Cpu, qkv: &Rows, batch: &Batch) {
-        let (instructions, heads) = (cpu.instructions, self.heads);
+        let (instructions, heads, pool) = (cpu.instructions, self.heads, Pool::of(self.window));
         let block_length = heads.key * self.page_length;
         with_element!(self.dtype, E => {
             let elements = Disjoint::new(bytemuck::cast_slice_mut::<u8, E>(self.pages.bytes_mut()));
             cpu.pool.run(batch.runs.len(), |index| {
                 let run = &batch.runs[index];
-                let id = batch.table(run)[run.positions.start / BLOCK_TOKENS];
+                let id = batch.table(run, pool)[run.positions.start / BLOCK_TOKENS];
                 // SAFETY: no two runs of a step share a block.
                 let block = unsafe { elements.part(id as usize * block_length, block_length) };
                 instructions.run(#[inline(always)] || write_run(block, heads, qkv, run));

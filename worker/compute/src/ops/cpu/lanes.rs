@@ -36,6 +36,13 @@ pub fn sum(values: &[f32]) -> f32 {
     )
 }
 
+#[inline(always)]
+pub fn add(sums: &mut [f32], terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
+    }
+}
+
 /// The greatest value, or NaN if there is one. Integer maxima vectorise where floating-point ones don't.
 #[inline(always)]
 pub fn peak(values: &[f32]) -> f32 {
@@ -76,6 +83,12 @@ pub fn exp(x: f32) -> f32 {
     }
     let power_of_two = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
     if x < -87.0 { 0.0 } else { series * power_of_two }
+}
+
+/// Within 2 parts in 10 million of 1, which near 0 is not as many digits.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    1.0 - 2.0 / (exp(2.0 * x) + 1.0)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod attention;
 mod batch;
 mod cache;
 mod element;
+mod experts;
 mod instructions;
 mod lanes;
 mod matrix;
@@ -23,11 +24,20 @@ use std::{cell::RefCell, ops::Range};
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
+use weft_core::model::architecture::Activation;
 use weft_engine::executor::{BlockCopy, SampleRow, Samples, StepPlan};
 
-use self::{batch::Batch, cache::Cache, matrix::Matrix, pages::Arena, pool::Pool, rows::Rows};
+use self::{
+    batch::Batch,
+    cache::Cache,
+    experts::{Bank, Routes},
+    matrix::Matrix,
+    pages::Arena,
+    pool::Pool,
+    rows::Rows,
+};
 pub use self::{instructions::InstructionSet, sampler::survivors};
-use super::{Forward, Heads, Ops};
+use super::{Adjustment, Expert, Forward, Heads, Ops, Routing, Scoring};
 use crate::{Dtype, parallel::Collective};
 
 pub struct Cpu {
@@ -48,6 +58,8 @@ impl Ops for Cpu {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Cache = Cache;
+    type Bank = Bank;
+    type Routes = Routes;
     type Batch = Batch;
 
     fn matrix(&self, weights: &Tensor) -> Matrix {
@@ -55,11 +67,15 @@ impl Ops for Cpu {
     }
 
     fn vector(&self, values: &Tensor) -> Vec<f32> {
-        Vec::try_from(values.to_kind(Kind::Float)).expect("a vector has one dimension")
+        Vec::try_from(values.to_kind(Kind::Float).contiguous()).expect("a vector has one dimension")
     }
 
-    fn cache(&self, heads: Heads, blocks: usize) -> Cache {
-        Cache::new(heads, blocks, self.dtype)
+    fn bank(&self, experts: &[Expert]) -> Bank {
+        Bank::pack(self, experts)
+    }
+
+    fn cache(&self, heads: Heads, window: Option<usize>, blocks: usize) -> Cache {
+        Cache::new(heads, window, blocks, self.dtype)
     }
 
     fn rows(&self, values: &Tensor) -> Rows {
@@ -79,16 +95,16 @@ impl Ops for Cpu {
         forward(&Batch::new(plan))
     }
 
-    fn copy_blocks(&self, caches: &mut [Cache], copies: &[BlockCopy]) {
+    fn copy_blocks<'a>(&self, caches: impl Iterator<Item = &'a mut Cache>, copies: &[BlockCopy]) {
         for cache in caches {
             copies.iter().for_each(|&copy| cache.copy_block(copy));
         }
     }
 
     fn embed(&self, table: &Matrix, tokens: Range<usize>, batch: &Batch) -> Rows {
-        let mut rows = Rows::new(batch.plan.tokens.len(), table.inputs());
+        let (mut rows, dtype) = (Rows::new(batch.plan.tokens.len(), table.inputs()), self.dtype);
         rows.fill(&self.pool, |index, row| match batch.plan.tokens[index] as usize {
-            token if tokens.contains(&token) => table.read_row(token - tokens.start, row),
+            token if tokens.contains(&token) => table.read_row(dtype, token - tokens.start, row),
             _ => row.fill(0.0),
         });
         rows
@@ -117,24 +133,50 @@ impl Ops for Cpu {
     }
 
     fn linear(&self, input: &Rows, weights: &Matrix) -> Rows {
-        weights.apply(self, input)
+        matrix::apply(self, input, [(weights, 0..input.count())].into_iter())
     }
 
     fn add_norm(&self, residual: &mut Rows, delta: Option<&Rows>, weight: &Vec<f32>, epsilon: f32) -> Rows {
         rowwise::add_norm(self, residual, delta, weight, epsilon)
     }
 
+    fn adjust(&self, rows: &mut Rows, adjustment: Adjustment<Self>) {
+        rowwise::adjust(self, rows, adjustment);
+    }
+
+    fn norm_heads(&self, qkv: &mut Rows, weights: &Vec<f32>, head_size: usize, epsilon: f32) {
+        rowwise::norm_heads(self, qkv, weights, head_size, epsilon);
+    }
+
     fn rotary_cache_write(&self, qkv: &mut Rows, rotation: &Rows, cache: &mut Cache, batch: &Batch) {
         rowwise::rotate(self, qkv, rotation, cache.heads);
-        cache.write(self, qkv, batch);
+        if qkv.width() > cache.heads.query_width() {
+            cache.write(self, qkv, batch);
+        }
     }
 
-    fn attention(&self, qkv: &Rows, cache: &Cache, batch: &Batch) -> Rows {
-        attention::attend(self, qkv, cache, batch)
+    fn attention(&self, qkv: &Rows, cache: &Cache, scoring: Scoring<Vec<f32>>, batch: &Batch) -> Rows {
+        attention::attend(self, qkv, cache, scoring, batch)
     }
 
-    fn gated_activation(&self, gate_up: &Rows) -> Rows {
-        rowwise::gated_activation(self, gate_up)
+    fn gated_activation(&self, gates: &Rows, ups: Option<&Rows>, activation: Activation) -> Rows {
+        rowwise::gated_activation(self, gates, ups, activation)
+    }
+
+    fn route(&self, logits: &Rows, routing: Routing<Vec<f32>>) -> Routes {
+        Routes::new(logits, routing)
+    }
+
+    fn dispatch(&self, rows: &Rows, routes: &Routes) -> Rows {
+        routes.dispatch(self, rows)
+    }
+
+    fn expert_linear(&self, input: &Rows, bank: &Bank, routes: &Routes) -> Rows {
+        bank.apply(self, input, routes)
+    }
+
+    fn combine(&self, rows: &Rows, routes: &Routes) -> Rows {
+        routes.combine(self, rows)
     }
 
     fn sample(&self, logits: &Rows, rows: &[SampleRow]) -> Result<Samples> {

@@ -10,8 +10,18 @@ fn shapes() -> impl Strategy<Value = Shape> {
         size: 2 * pairs,
     });
     let sequences = prop::collection::vec((0..120usize, prop_oneof![Just(1usize), 1..40usize]), 1..5);
-    (heads, 1..200usize, 1..300usize, sequences, any::<u64>()).prop_map(
-        |(heads, inputs, outputs, sequences, seed)| Shape { heads, inputs, outputs, sequences, seed },
+    let features = (prop::option::of(1..60usize), any::<bool>(), 0..9usize);
+    (heads, features, 1..200usize, 1..300usize, sequences, any::<u64>()).prop_map(
+        |(heads, (window, has_sinks, experts), inputs, outputs, sequences, seed)| Shape {
+            heads,
+            window,
+            has_sinks,
+            experts,
+            inputs,
+            outputs,
+            sequences,
+            seed,
+        },
     )
 }
 
@@ -30,22 +40,28 @@ fn random(rows: usize, columns: usize) -> Tensor {
     Tensor::randn([rows as i64, columns as i64], (Kind::Float, tch::Device::Cpu))
 }
 
+/// Caches rows as the tokens of a plan, and returns their attention.
+fn attend(cpu: &Cpu, cache: &mut Cache, qkv: &Tensor, mut plan: StepPlan) -> Vec<u32> {
+    plan.windowed_blocks = plan.blocks.clone();
+    let (batch, mut qkv) = (Batch::new(&plan), cpu.rows(qkv));
+    cpu.rotary_cache_write(&mut qkv, &cpu.rotation(&vec![0.01; cache.heads.size / 2], &batch), cache, &batch);
+    bits(cpu.attention(&qkv, cache, Scoring { scale: 0.2, sinks: None }, &batch))
+}
+
+fn plan_of(chunks: &[(Range<usize>, Vec<u32>)]) -> StepPlan {
+    let mut plan = StepPlan::default();
+    chunks
+        .iter()
+        .for_each(|(positions, blocks)| plan.push(&vec![0; positions.len()], positions.start, blocks, 0));
+    plan
+}
+
 /// Attention of one sequence, computed so many tokens at a time in a cache that a NaN sequence has used.
-fn attend_in_chunks(cpu: &Cpu, heads: Heads, qkv: &Tensor, chunk: usize) -> Vec<u32> {
-    let length = qkv.size()[0] as usize;
-    let blocks: Vec<_> = (0..length.div_ceil(16) as u32).rev().collect();
-    let mut cache = cpu.cache(heads, blocks.len());
+fn attend_in_chunks(cpu: &Cpu, shape: &Shape, qkv: &Tensor, chunk: usize) -> Vec<u32> {
+    let blocks: Vec<_> = (0..(qkv.size()[0] as u32).div_ceil(16)).rev().collect();
+    let mut cache = cpu.cache(shape.heads, shape.window, blocks.len());
     let mut step = |qkv: &Tensor, start: usize| {
-        let mut plan = StepPlan::default();
-        plan.push(&vec![0; qkv.size()[0] as usize], start, &blocks, 0);
-        let (batch, mut qkv) = (Batch::new(&plan), cpu.rows(qkv));
-        cpu.rotary_cache_write(
-            &mut qkv,
-            &cpu.rotation(&vec![0.01; heads.size / 2], &batch),
-            &mut cache,
-            &batch,
-        );
-        bits(cpu.attention(&qkv, &cache, &batch))
+        attend(cpu, &mut cache, qkv, plan_of(&[(start..start + qkv.size()[0] as usize, blocks.clone())]))
     };
     step(&(qkv * f64::NAN), 0);
     qkv.split(chunk as i64, 0)
@@ -53,6 +69,18 @@ fn attend_in_chunks(cpu: &Cpu, heads: Heads, qkv: &Tensor, chunk: usize) -> Vec<
         .enumerate()
         .flat_map(|(index, part)| step(part, index * chunk))
         .collect()
+}
+
+#[test]
+fn a_long_context_that_threads_divide_gives_what_one_thread_does() {
+    let shape = Shape::small(Heads { query: 3, key: 1, size: 64 });
+    let qkv = random(450, shape.heads.qkv_width());
+    for instructions in InstructionSet::available() {
+        let on = |threads, chunk| {
+            attend_in_chunks(&Cpu::new(instructions, Dtype::Bf16, threads), &shape, &qkv, chunk)
+        };
+        assert!(on(1, 450) == on(3, 7));
+    }
 }
 
 proptest! {
@@ -79,12 +107,33 @@ proptest! {
     #[test]
     fn attention_is_the_same_however_it_is_chunked(
         (instructions, dtype) in setups(),
-        Shape { heads, .. } in shapes(),
+        shape in shapes(),
         (length, chunk) in (1..110usize, 1..20usize),
     ) {
-        let qkv = random(length, heads.qkv_width());
-        let whole = attend_in_chunks(&Cpu::new(instructions, dtype, 2), heads, &qkv, length);
+        let qkv = random(length, shape.heads.qkv_width());
+        let whole = attend_in_chunks(&Cpu::new(instructions, dtype, 2), &shape, &qkv, length);
         prop_assert!(whole.iter().all(|&bits| f32::from_bits(bits).is_finite()));
-        prop_assert!(whole == attend_in_chunks(&Cpu::new(instructions, dtype, 1), heads, &qkv, chunk));
+        prop_assert!(whole == attend_in_chunks(&Cpu::new(instructions, dtype, 1), &shape, &qkv, chunk));
+    }
+
+    /// Each sequence shares some of the first blocks, has one or two of its own, and ends in a short run.
+    #[test]
+    fn attention_is_the_same_beside_sequences_that_share_its_prefix(
+        (instructions, dtype) in setups(),
+        Shape { heads, .. } in shapes(),
+        sequences in prop::collection::vec((3..9usize, 0..28usize, 1..4usize), 2..12),
+    ) {
+        let cpu = Cpu::new(instructions, dtype, 2);
+        let mut cache = cpu.cache(heads, None, 32);
+        attend(&cpu, &mut cache, &random(512, heads.qkv_width()), plan_of(&[(0..512, (0..32).collect())]));
+        let chunks = sequences.iter().zip(0..).map(|(&(shared, cached, new), own)| {
+            let start = 16 * shared + cached;
+            (start..start + new, (0..shared as u32).chain([8 + 2 * own, 9 + 2 * own]).collect())
+        });
+        let (chunks, lengths) = (Vec::from_iter(chunks), Vec::from_iter(sequences.iter().map(|one| one.2 as i64)));
+        let qkv = random(lengths.iter().sum::<i64>() as usize, heads.qkv_width());
+        let together = attend(&cpu, &mut cache, &qkv, plan_of(&chunks));
+        let apart = qkv.split_with_sizes(lengths, 0).into_iter().zip(chunks.chunks(1));
+        prop_assert!(apart.flat_map(|(qkv, chunk)| attend(&cpu, &mut cache, &qkv, plan_of(chunk))).eq(together));
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tch::Tensor;
+use weft_core::blocks::Pool;
 use weft_engine::executor::{Chunk, StepPlan};
 
 use super::Spans;
@@ -16,19 +17,25 @@ pub struct Batch {
     pub rows: usize,
     pub tokens: Tensor,
     pub positions: Tensor,
-    pub slots: Tensor,
-    /// Where the row's block table starts in `blocks`.
-    pub table_starts: Tensor,
+    /// For each pool.
+    pub places: [Places; 2],
+    /// The tables of both pools.
     pub blocks: Tensor,
     /// None if every row is one.
     pub outputs: Option<Tensor>,
+}
+
+pub struct Places {
+    pub slots: Tensor,
+    /// Where the row's block table starts in `blocks`.
+    pub table_starts: Tensor,
     /// They cover the first rows. The paged kernel takes the rest.
     pub flash_calls: Vec<FlashCall>,
 }
 
 pub struct FlashCall {
     pub rows: Range<usize>,
-    /// The slots of its sequences' whole contexts.
+    /// The slots of all that its sequences see.
     pub slots: Tensor,
     pub spans: Spans,
 }
@@ -43,39 +50,36 @@ impl Batch {
     /// The size of a buffer that is enough for [`Batch::pack`].
     pub fn most_words(plan: &StepPlan, rows: usize, flash: bool) -> usize {
         let prompts = flash_chunks(plan, flash).iter().map(|chunk| chunk.positions().end + 4);
-        5 * rows + prompts.sum::<usize>() + plan.blocks.len()
+        7 * rows + 2 * prompts.sum::<usize>() + plan.blocks.len() + plan.windowed_blocks.len()
     }
 
     /// The batch that `buffer` holds once the words are copied to its start.
     ///
-    /// If the plan [`is_decode`], the views depend on `rows` alone, which is what lets a graph be replayed.
+    /// If every token is an output and `flash` is off, the views depend on `rows` alone, which is what lets a
+    /// graph be replayed.
     pub fn pack(plan: &StepPlan, rows: usize, flash: bool, buffer: &Tensor) -> (Self, Vec<i32>) {
         let mut packer = Packer { words: Vec::new(), buffer };
         let tokens = packer.padded(plan.tokens.iter().map(|&token| token as usize), rows, 0);
         for carried in &plan.carried {
             packer.words[carried.index] = -1 - carried.row as i32;
         }
-        let table_starts =
-            plan.chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(|_| chunk.blocks.start));
         let batch = Self {
             rows,
             tokens,
             positions: packer.padded(plan.positions(), rows, -1),
-            slots: packer.padded(plan.slots(), rows, -1),
-            table_starts: packer.padded(table_starts, rows, 0),
+            places: Pool::ALL.map(|pool| packer.places(plan, pool, rows, flash)),
             outputs: (plan.outputs.len() < plan.tokens.len())
                 .then(|| packer.push(plan.outputs.iter().copied())),
-            flash_calls: packer.flash_calls(plan, flash_chunks(plan, flash)),
             blocks: buffer.slice(0, packer.words.len() as i64, None, 1),
         };
-        packer.words.extend(plan.blocks.iter().map(|&block| block as i32));
+        packer.words.extend(plan.blocks.iter().chain(&plan.windowed_blocks).map(|&block| block as i32));
         (batch, packer.words)
     }
 }
 
-/// Whether each sequence has one token, and wants its logits.
+/// Whether every token wants its logits, as in a step of decodes and their drafts.
 pub fn is_decode(plan: &StepPlan) -> bool {
-    plan.chunks.len() == plan.tokens.len() && plan.outputs.len() == plan.tokens.len()
+    plan.outputs.len() == plan.tokens.len()
 }
 
 /// The chunks up to the last that has several tokens.
@@ -103,27 +107,52 @@ impl Packer<'_> {
         }))
     }
 
-    fn flash_calls(&mut self, plan: &StepPlan, mut chunks: &[Chunk]) -> Vec<FlashCall> {
+    fn places(&mut self, plan: &StepPlan, pool: Pool, rows: usize, flash: bool) -> Places {
+        let nothing = StepPlan::default();
+        let (plan, window, earlier) = match (pool, plan.window) {
+            (Pool::Full, _) => (plan, None, 0),
+            (Pool::Windowed, None) => (&nothing, None, 0),
+            (Pool::Windowed, window) => (plan, window, plan.blocks.len()),
+        };
+        let table_starts = plan
+            .chunks
+            .iter()
+            .flat_map(|chunk| chunk.tokens.clone().map(move |_| earlier + chunk.blocks.start));
+        Places {
+            slots: self.padded(plan.slots(pool), rows, -1),
+            table_starts: self.padded(table_starts, rows, 0),
+            flash_calls: self.flash_calls(plan, window, flash_chunks(plan, flash)),
+        }
+    }
+
+    fn flash_calls(
+        &mut self,
+        plan: &StepPlan,
+        window: Option<usize>,
+        mut chunks: &[Chunk],
+    ) -> Vec<FlashCall> {
         let mut calls = Vec::new();
         while !chunks.is_empty() {
             let mut keys = 0;
             let fitting = chunks.iter().take_while(|chunk| {
-                keys += chunk.positions().end;
+                keys += chunk.visible(window).len();
                 keys <= FLASH_KEYS
             });
             let (taken, rest) = chunks.split_at(fitting.count().max(1));
-            calls.push(self.flash_call(plan, taken));
+            calls.push(self.flash_call(plan, window, taken));
             chunks = rest;
         }
         calls
     }
 
-    fn flash_call(&mut self, plan: &StepPlan, chunks: &[Chunk]) -> FlashCall {
+    fn flash_call(&mut self, plan: &StepPlan, window: Option<usize>, chunks: &[Chunk]) -> FlashCall {
         let queries = chunks.iter().map(|chunk| chunk.tokens.len());
-        let keys = chunks.iter().map(|chunk| chunk.positions().end);
+        let keys = chunks.iter().map(|chunk| chunk.visible(window).len());
         FlashCall {
             rows: chunks[0].tokens.start..chunks[chunks.len() - 1].tokens.end,
-            slots: self.push(chunks.iter().flat_map(|chunk| plan.slots_of(chunk, 0..chunk.positions().end))),
+            slots: self.push(
+                chunks.iter().flat_map(|chunk| plan.slots_of(chunk, Pool::of(window), chunk.visible(window))),
+            ),
             spans: Spans {
                 query_starts: self.starts(queries.clone()),
                 key_starts: self.starts(keys.clone()),

@@ -19,7 +19,13 @@ pub trait Device {
     fn launch(&self, launch: Launch) -> Result<()>;
     fn linear(&self, input: &Tensor, weights: &Tensor) -> Tensor;
     /// Causal attention of each sequence's last tokens. All three are [tokens, heads, head size].
-    fn flash_attention(&self, queries_keys_values: [&Tensor; 3], spans: &Spans) -> Result<Tensor>;
+    fn flash_attention(
+        &self,
+        queries_keys_values: [&Tensor; 3],
+        spans: &Spans,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Tensor>;
 
     /// Records the launches and products of `work`, with their addresses and scalars, and runs none.
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Self::Graph>;

@@ -42,7 +42,7 @@ impl<D: Device> Cuda<D> {
         let buffer = self.device.empty(&[BUFFER_WORDS as i64], Kind::Int);
         let capture = |rows| {
             // All rows are padding, so the cache stays untouched.
-            let batch = self.upload(&StepPlan::default(), rows, &buffer, None)?;
+            let batch = self.upload(&StepPlan::default(), rows, false, &buffer, None)?;
             // cuBLAS sets itself up on first use, which a capture would not survive.
             forward(&batch)?;
             let mut logits = None;

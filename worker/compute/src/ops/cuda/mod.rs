@@ -6,6 +6,7 @@
 mod attention;
 mod batch;
 mod device;
+mod experts;
 mod graphs;
 pub mod kernels;
 mod sampler;
@@ -14,13 +15,15 @@ use std::{cell::RefCell, ops::Range};
 
 use anyhow::{Context, Result};
 use tch::{Kind, Tensor};
+use weft_core::{blocks::Pool, model::architecture::Activation};
 use weft_engine::executor::{BlockCopy, SampleRow, Samples, StepPlan};
 
 use self::{
     Argument::{Float, Int, Null, Read, Write},
     batch::Batch,
+    experts::Routes,
     graphs::Captured,
-    kernels::{ROW_THREADS, WIDE},
+    kernels::{ROW_THREADS, WARP, WIDE},
 };
 pub use self::{
     batch::FLASH_KEYS,
@@ -28,8 +31,8 @@ pub use self::{
     graphs::BUCKETS,
 };
 use super::{
-    Forward, Heads, Ops,
-    reference::{self, Reference, TensorCache},
+    Adjustment, Expert, Forward, GELU, Heads, Ops, Routing, Scoring,
+    reference::{self, Reference, TensorBank, TensorCache},
 };
 use crate::{Dtype, parallel::Collective};
 
@@ -38,7 +41,6 @@ pub struct Cuda<D: Device> {
     graphs: RefCell<Vec<Captured<D>>>,
     device: D,
     plain: Reference,
-    flash: bool,
     largest_graph: usize,
     /// The last sampler pass's results.
     last_samples: RefCell<Option<Tensor>>,
@@ -52,13 +54,12 @@ fn dimensions(rows: &Tensor) -> (usize, usize) {
 }
 
 impl<D: Device> Cuda<D> {
-    /// Operations for layers with such heads. Decode steps of up to `largest_graph` rows will be graphs.
-    pub fn new(device: D, dtype: Dtype, heads: Heads, largest_graph: usize) -> Self {
+    /// Decode steps of up to `largest_graph` rows will be graphs.
+    pub fn new(device: D, dtype: Dtype, largest_graph: usize) -> Self {
         Self {
             graphs: RefCell::default(),
             plain: Reference { device: device.location(), dtype },
             device,
-            flash: attention::flash_takes(dtype, heads),
             largest_graph,
             last_samples: RefCell::default(),
             failure: RefCell::default(),
@@ -86,7 +87,7 @@ impl<D: Device> Cuda<D> {
     }
 
     fn empty_rows(&self, count: usize, width: usize) -> Tensor {
-        self.device.empty(&[count as i64, width as i64], self.plain.dtype.kind())
+        self.device.empty(&[count as i64, width as i64], crate::kind(self.plain.dtype))
     }
 
     /// Rows of a table that begins at id `first`, and zeros for ids outside it.
@@ -103,10 +104,11 @@ impl<D: Device> Cuda<D> {
         &self,
         plan: &StepPlan,
         rows: usize,
+        flash: bool,
         buffer: &Tensor,
         collective: Option<&dyn Collective>,
     ) -> Result<Batch> {
-        let (mut batch, words) = Batch::pack(plan, rows, self.flash, buffer);
+        let (mut batch, words) = Batch::pack(plan, rows, flash, buffer);
         self.device.upload(&words, buffer)?;
         if plan.carried.is_empty() {
             return Ok(batch);
@@ -130,6 +132,8 @@ impl<D: Device> Ops for Cuda<D> {
     type Matrix = Tensor;
     type Vector = Tensor;
     type Cache = TensorCache;
+    type Bank = TensorBank;
+    type Routes = Routes;
     type Batch = Batch;
 
     fn matrix(&self, weights: &Tensor) -> Tensor {
@@ -140,8 +144,14 @@ impl<D: Device> Ops for Cuda<D> {
         self.plain.vector(values)
     }
 
-    fn cache(&self, heads: Heads, blocks: usize) -> TensorCache {
-        TensorCache::new(heads, blocks, |shape| self.device.empty(shape, self.plain.dtype.kind()))
+    fn bank(&self, experts: &[Expert]) -> TensorBank {
+        self.plain.bank(experts)
+    }
+
+    fn cache(&self, heads: Heads, window: Option<usize>, blocks: usize) -> TensorCache {
+        TensorCache::new(heads, window, blocks, |shape| {
+            self.device.empty(shape, crate::kind(self.plain.dtype))
+        })
     }
 
     fn rows(&self, values: &Tensor) -> Tensor {
@@ -164,17 +174,17 @@ impl<D: Device> Ops for Cuda<D> {
         forward: &mut Forward<Self>,
     ) -> Result<Option<Tensor>> {
         let logits = if let Some(captured) = self.graphs.borrow().iter().rfind(|graph| graph.takes(plan)) {
-            self.upload(plan, captured.rows, &captured.buffer, collective)?;
+            self.upload(plan, captured.rows, false, &captured.buffer, collective)?;
             Some(captured.replay(&self.device, plan)?)
         } else {
             let rows = plan.tokens.len();
-            let buffer = self.device.empty(&[Batch::most_words(plan, rows, self.flash) as i64], Kind::Int);
-            forward(&self.upload(plan, rows, &buffer, collective)?)?
+            let buffer = self.device.empty(&[Batch::most_words(plan, rows, true) as i64], Kind::Int);
+            forward(&self.upload(plan, rows, true, &buffer, collective)?)?
         };
         self.failure().map(|()| logits)
     }
 
-    fn copy_blocks(&self, caches: &mut [TensorCache], copies: &[BlockCopy]) {
+    fn copy_blocks<'a>(&self, caches: impl Iterator<Item = &'a mut TensorCache>, copies: &[BlockCopy]) {
         let words: Vec<_> = copies.iter().flat_map(|copy| [copy.from as i32, copy.to as i32]).collect();
         let pairs = self.device.empty(&[words.len() as i64], Kind::Int);
         self.note(self.device.upload(&words, &pairs).map(|()| {
@@ -227,6 +237,25 @@ impl<D: Device> Ops for Cuda<D> {
         output
     }
 
+    fn adjust(&self, rows: &mut Tensor, Adjustment { added, bias, factor, cap }: Adjustment<Self>) {
+        let (count, width) = dimensions(rows);
+        let arguments = [
+            Write(rows),
+            added.map_or(Null, Read),
+            bias.map_or(Null, Read),
+            Int(width),
+            Float(factor),
+            Float(cap.unwrap_or(0.0)),
+        ];
+        self.launch_rows("adjust_rows", count, width, &arguments);
+    }
+
+    fn norm_heads(&self, qkv: &mut Tensor, weights: &Tensor, head_size: usize, epsilon: f32) {
+        let (count, width) = dimensions(qkv);
+        let arguments = [Write(qkv), Read(weights), Int(width), Int(head_size), Float(epsilon)];
+        self.launch("norm_heads", [count, weights.numel() / head_size, 1], WARP, &arguments);
+    }
+
     fn rotary_cache_write(
         &self,
         qkv: &mut Tensor,
@@ -234,29 +263,59 @@ impl<D: Device> Ops for Cuda<D> {
         cache: &mut TensorCache,
         batch: &Batch,
     ) {
+        let width = dimensions(qkv).1;
         let arguments = [
             Write(qkv),
             Write(&cache.keys),
             Write(&cache.values),
             Read(rotation),
-            Read(&batch.slots),
+            Read(&batch.places[Pool::of(cache.window) as usize].slots),
             Int(cache.heads.query),
-            Int(cache.heads.key),
+            Int((width / cache.heads.size - cache.heads.query) / 2),
             Int(cache.heads.size),
         ];
-        self.launch_rows("rotary_cache_write", batch.rows, cache.heads.qkv_width() / 2, &arguments);
+        self.launch_rows("rotary_cache_write", batch.rows, width / 2, &arguments);
     }
 
-    fn attention(&self, qkv: &Tensor, cache: &TensorCache, batch: &Batch) -> Tensor {
-        self.attend(qkv, cache, batch)
+    fn attention(
+        &self,
+        qkv: &Tensor,
+        cache: &TensorCache,
+        scoring: Scoring<Tensor>,
+        batch: &Batch,
+    ) -> Tensor {
+        self.attend(qkv, cache, &scoring, batch)
     }
 
-    fn gated_activation(&self, gate_up: &Tensor) -> Tensor {
-        let (count, both) = dimensions(gate_up);
-        let (output, width) = (self.empty_rows(count, both / 2), both / 2);
-        let arguments = [Write(&output), Read(gate_up), Int(width)];
+    fn gated_activation(&self, gates: &Tensor, ups: Option<&Tensor>, activation: Activation) -> Tensor {
+        let (count, width) = ups.map_or((dimensions(gates).0, dimensions(gates).1 / 2), dimensions);
+        let output = self.empty_rows(count, width);
+        let [slope, cubic, limit, offset] = match activation {
+            Activation::Silu => [1.0, 0.0, f32::INFINITY, 0.0],
+            Activation::Gelu => [GELU.0, GELU.1, f32::INFINITY, 0.0],
+            Activation::Clamped { slope, limit } => [slope, 0.0, limit, 1.0],
+        }
+        .map(Float);
+        let arguments =
+            [Write(&output), Read(gates), ups.map_or(Null, Read), Int(width), slope, cubic, limit, offset];
         self.launch_rows("gated_activation", count, width.div_ceil(WIDE), &arguments);
         output
+    }
+
+    fn route(&self, logits: &Tensor, routing: Routing<Tensor>) -> Routes {
+        self.choose_experts(logits, routing)
+    }
+
+    fn dispatch(&self, rows: &Tensor, routes: &Routes) -> Tensor {
+        self.gather_rows(rows, 0, &routes.token_of_row)
+    }
+
+    fn expert_linear(&self, input: &Tensor, bank: &TensorBank, routes: &Routes) -> Tensor {
+        self.multiply_experts(input, bank, routes)
+    }
+
+    fn combine(&self, rows: &Tensor, routes: &Routes) -> Tensor {
+        self.combine_experts(rows, routes)
     }
 
     fn sample(&self, logits: &Tensor, rows: &[SampleRow]) -> Result<Samples> {

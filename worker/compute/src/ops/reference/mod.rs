@@ -1,17 +1,22 @@
 //! Every operation in plain libtorch calls: the oracle for the tuned forms, and the path for hardware
 //! that has none. Its results may differ in the last bits with the batch.
 
+mod experts;
 mod sampler;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use weft_core::blocks::BLOCK_TOKENS;
-use weft_engine::executor::{BlockCopy, SampleRow, Samples, StepPlan};
+use weft_core::{
+    blocks::{BLOCK_TOKENS, Pool},
+    model::architecture::Activation,
+};
+use weft_engine::executor::{BlockCopy, Chunk, SampleRow, Samples, StepPlan};
 
-pub use self::sampler::survivors;
-use super::{Forward, Heads, Ops};
+use self::experts::Routes;
+pub use self::{experts::TensorBank, sampler::survivors};
+use super::{Adjustment, Expert, Forward, Heads, Ops, Routing, Scoring};
 use crate::{Dtype, parallel::Collective};
 
 #[derive(Clone, Copy)]
@@ -23,6 +28,7 @@ pub struct Reference {
 /// Keys and values of shape [slots, key heads, head size].
 pub struct TensorCache {
     pub heads: Heads,
+    pub window: Option<usize>,
     pub keys: Tensor,
     pub values: Tensor,
 }
@@ -30,16 +36,26 @@ pub struct TensorCache {
 pub struct ReferenceBatch {
     tokens: Tensor,
     positions: Tensor,
-    slots: Tensor,
     outputs: Tensor,
-    /// Each chunk's rows, and the slots of its whole sequence.
+    /// For each pool that the model has.
+    places: Vec<Places>,
+}
+
+struct Places {
+    slots: Tensor,
+    /// Each chunk's rows, and the slots of all that they see.
     chunks: Vec<(Range<usize>, Tensor)>,
 }
 
 impl TensorCache {
-    pub fn new(heads: Heads, blocks: usize, allocate: impl Fn(&[i64]) -> Tensor) -> Self {
+    pub fn new(
+        heads: Heads,
+        window: Option<usize>,
+        blocks: usize,
+        allocate: impl Fn(&[i64]) -> Tensor,
+    ) -> Self {
         let shape = [blocks * BLOCK_TOKENS, heads.key, heads.size].map(|size| size as i64);
-        Self { heads, keys: allocate(&shape), values: allocate(&shape) }
+        Self { heads, window, keys: allocate(&shape), values: allocate(&shape) }
     }
 }
 
@@ -56,27 +72,49 @@ impl Reference {
 /// Splits a fused projection into queries, keys and values of shape [tokens, heads, head size].
 pub fn split_heads(qkv: &Tensor, heads: Heads) -> [Tensor; 3] {
     let by_head = qkv.view([qkv.size()[0], -1, heads.size as i64]);
-    let (query, key) = (heads.query as i64, heads.key as i64);
+    let (query, key) = (heads.query as i64, (by_head.size()[1] - heads.query as i64) / 2);
     [by_head.narrow(1, 0, query), by_head.narrow(1, query, key), by_head.narrow(1, query + key, key)]
 }
 
-/// Attention of a sequence's last tokens over all of it. All tensors are [tokens, heads, head size].
-pub fn causal_attention(queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
-    let (new, all) = (queries.size()[0], keys.size()[0]);
-    let visible = Tensor::ones([new, all], (Kind::Bool, queries.device())).tril(all - new);
-    let [query, key, value] = [queries, keys, values].map(|part| part.transpose(0, 1).unsqueeze(0));
-    let attended =
-        Tensor::scaled_dot_product_attention(&query, &key, &value, Some(&visible), 0.0, false, None, true);
-    attended.squeeze_dim(0).transpose(0, 1)
+/// Attention of a sequence's last tokens over all of it, or a window. The tensors are [tokens, heads, head size].
+pub fn causal_attention(
+    [queries, keys, values]: [&Tensor; 3],
+    window: Option<usize>,
+    scoring: &Scoring<Tensor>,
+) -> Tensor {
+    let ((new, heads, _), all) = (queries.size3().expect("queries have three dimensions"), keys.size()[0]);
+    let behind = window.map_or(all, |window| window as i64);
+    let visible =
+        Tensor::ones([new, all], (Kind::Bool, queries.device())).tril(all - new).triu(all - new - behind + 1);
+    let [query, mut key, mut value] = [queries, keys, values].map(|part| part.transpose(0, 1).unsqueeze(0));
+    let mut mask = visible.shallow_clone();
+    // A sink is a key and a value of zeros, whose score comes from the mask.
+    if let Some(sinks) = scoring.sinks {
+        [key, value] = [key, value].map(|part| part.constant_pad_nd([0, 0, 0, 1]));
+        let of_keys = visible.to_kind(Kind::Float).log().expand([heads, new, all], false);
+        mask = Tensor::cat(&[of_keys, sinks.view([heads, 1, 1]).expand([heads, new, 1], false)], 2)
+            .to_kind(query.kind())
+            .unsqueeze(0);
+    }
+    let scale = Some(f64::from(scoring.scale));
+    Tensor::scaled_dot_product_attention(&query, &key, &value, Some(&mask), 0.0, false, scale, true)
+        .squeeze_dim(0)
+        .transpose(0, 1)
 }
 
-pub fn copy_blocks(caches: &[TensorCache], from: &Tensor, to: &Tensor) {
+pub fn copy_blocks<'a>(caches: impl Iterator<Item = &'a mut TensorCache>, from: &Tensor, to: &Tensor) {
     for cache in caches {
         for part in [&cache.keys, &cache.values] {
             let mut blocks = part.view([-1, (BLOCK_TOKENS * cache.heads.key_width()) as i64]);
             let _ = blocks.index_copy_(0, to, &blocks.index_select(0, from));
         }
     }
+}
+
+fn normed(values: &Tensor, weight: &Tensor, epsilon: f32) -> Tensor {
+    let wide = values.to_kind(Kind::Float);
+    let scale = (wide.square().mean_dim(-1, true, None) + f64::from(epsilon)).rsqrt();
+    (wide * scale * weight).to_kind(values.kind())
 }
 
 fn rotated(heads: &Tensor, rotation: &Tensor) -> Tensor {
@@ -90,18 +128,26 @@ impl Ops for Reference {
     type Matrix = Tensor;
     type Vector = Tensor;
     type Cache = TensorCache;
+    type Bank = TensorBank;
+    type Routes = Routes;
     type Batch = ReferenceBatch;
 
     fn matrix(&self, weights: &Tensor) -> Tensor {
-        self.copied(weights, self.dtype.kind())
+        self.copied(weights, crate::kind(self.dtype))
     }
 
     fn vector(&self, values: &Tensor) -> Tensor {
         self.copied(values, Kind::Float)
     }
 
-    fn cache(&self, heads: Heads, blocks: usize) -> TensorCache {
-        TensorCache::new(heads, blocks, |shape| Tensor::empty(shape, (self.dtype.kind(), self.device)))
+    fn bank(&self, experts: &[Expert]) -> TensorBank {
+        TensorBank::new(self, experts)
+    }
+
+    fn cache(&self, heads: Heads, window: Option<usize>, blocks: usize) -> TensorCache {
+        TensorCache::new(heads, window, blocks, |shape| {
+            Tensor::empty(shape, (crate::kind(self.dtype), self.device))
+        })
     }
 
     fn rows(&self, values: &Tensor) -> Tensor {
@@ -118,17 +164,23 @@ impl Ops for Reference {
         _: Option<&dyn Collective>,
         forward: &mut Forward<Self>,
     ) -> Result<Option<Tensor>> {
-        let context = |chunk| self.indices(plan.slots_of(chunk, 0..chunk.positions().end));
+        let places = |window| {
+            let seen =
+                |chunk: &Chunk| self.indices(plan.slots_of(chunk, Pool::of(window), chunk.visible(window)));
+            Places {
+                slots: self.indices(plan.slots(Pool::of(window))),
+                chunks: plan.chunks.iter().map(|chunk| (chunk.tokens.clone(), seen(chunk))).collect(),
+            }
+        };
         forward(&ReferenceBatch {
             tokens: self.indices(plan.tokens.iter().map(|&token| token as usize)),
             positions: self.indices(plan.positions()),
-            slots: self.indices(plan.slots()),
             outputs: self.indices(plan.outputs.iter().copied()),
-            chunks: plan.chunks.iter().map(|chunk| (chunk.tokens.clone(), context(chunk))).collect(),
+            places: plan.windows().map(places).collect(),
         })
     }
 
-    fn copy_blocks(&self, caches: &mut [TensorCache], copies: &[BlockCopy]) {
+    fn copy_blocks<'a>(&self, caches: impl Iterator<Item = &'a mut TensorCache>, copies: &[BlockCopy]) {
         let from = self.indices(copies.iter().map(|copy| copy.from as usize));
         copy_blocks(caches, &from, &self.indices(copies.iter().map(|copy| copy.to as usize)));
     }
@@ -162,9 +214,19 @@ impl Ops for Reference {
         if let Some(delta) = delta {
             *residual += delta;
         }
-        let wide = residual.to_kind(Kind::Float);
-        let scale = (wide.square().mean_dim(1, true, None) + f64::from(epsilon)).rsqrt();
-        (wide * scale * weight).to_kind(residual.kind())
+        normed(residual, weight, epsilon)
+    }
+
+    fn adjust(&self, rows: &mut Tensor, Adjustment { added, bias, factor, cap }: Adjustment<Self>) {
+        let sum = [added, bias].into_iter().flatten().fold(rows.to_kind(Kind::Float), |sum, term| sum + term);
+        let scaled = sum * f64::from(factor);
+        rows.copy_(&cap.map(f64::from).map(|cap| (&scaled / cap).tanh() * cap).unwrap_or(scaled));
+    }
+
+    fn norm_heads(&self, qkv: &mut Tensor, weights: &Tensor, head_size: usize, epsilon: f32) {
+        let weights = weights.view([-1, head_size as i64]);
+        let mut heads = qkv.view([qkv.size()[0], -1, head_size as i64]).narrow(1, 0, weights.size()[0]);
+        heads.copy_(&normed(&heads, &weights, epsilon));
     }
 
     fn rotary_cache_write(
@@ -176,26 +238,58 @@ impl Ops for Reference {
     ) {
         let [mut queries, keys, values] = split_heads(qkv, cache.heads);
         queries.copy_(&rotated(&queries, rotation));
-        let _ = cache.keys.index_copy_(0, &batch.slots, &rotated(&keys, rotation));
-        let _ = cache.values.index_copy_(0, &batch.slots, &values);
+        if keys.numel() > 0 {
+            let slots = &batch.places[Pool::of(cache.window) as usize].slots;
+            let _ = cache.keys.index_copy_(0, slots, &rotated(&keys, rotation));
+            let _ = cache.values.index_copy_(0, slots, &values);
+        }
     }
 
-    fn attention(&self, qkv: &Tensor, cache: &TensorCache, batch: &ReferenceBatch) -> Tensor {
+    fn attention(
+        &self,
+        qkv: &Tensor,
+        cache: &TensorCache,
+        scoring: Scoring<Tensor>,
+        batch: &ReferenceBatch,
+    ) -> Tensor {
         let [queries, ..] = split_heads(qkv, cache.heads);
         let attend = |(rows, slots): &(Range<usize>, Tensor)| {
             let queries = queries.narrow(0, rows.start as i64, rows.len() as i64);
-            causal_attention(
-                &queries,
-                &cache.keys.index_select(0, slots),
-                &cache.values.index_select(0, slots),
-            )
+            let [keys, values] = [&cache.keys, &cache.values].map(|part| part.index_select(0, slots));
+            causal_attention([&queries, &keys, &values], cache.window, &scoring)
         };
-        Tensor::cat(&batch.chunks.iter().map(attend).collect::<Vec<_>>(), 0).flatten(1, 2)
+        let chunks = &batch.places[Pool::of(cache.window) as usize].chunks;
+        Tensor::cat(&chunks.iter().map(attend).collect::<Vec<_>>(), 0).flatten(1, 2)
     }
 
-    fn gated_activation(&self, gate_up: &Tensor) -> Tensor {
-        let halves = gate_up.chunk(2, 1);
-        halves[0].silu() * &halves[1]
+    fn gated_activation(&self, gates: &Tensor, ups: Option<&Tensor>, activation: Activation) -> Tensor {
+        let halves =
+            ups.map_or_else(|| gates.chunk(2, 1), |ups| vec![gates.shallow_clone(), ups.shallow_clone()]);
+        let (gates, ups) = (&halves[0], &halves[1]);
+        match activation {
+            Activation::Silu => gates.silu() * ups,
+            Activation::Gelu => gates.gelu("tanh") * ups,
+            Activation::Clamped { slope, limit } => {
+                let (limit, gates) = (f64::from(limit), gates.clamp_max(f64::from(limit)));
+                (&gates * f64::from(slope)).sigmoid() * gates * (ups.clamp(-limit, limit) + 1.0)
+            }
+        }
+    }
+
+    fn route(&self, logits: &Tensor, routing: Routing<Tensor>) -> Routes {
+        Routes::new(logits, routing)
+    }
+
+    fn dispatch(&self, rows: &Tensor, routes: &Routes) -> Tensor {
+        routes.dispatch(rows)
+    }
+
+    fn expert_linear(&self, input: &Tensor, bank: &TensorBank, routes: &Routes) -> Tensor {
+        routes.multiply(self, input, bank)
+    }
+
+    fn combine(&self, rows: &Tensor, routes: &Routes) -> Tensor {
+        routes.combine(rows)
     }
 
     fn sample(&self, logits: &Tensor, rows: &[SampleRow]) -> Result<Samples> {

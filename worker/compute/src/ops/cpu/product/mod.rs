@@ -7,15 +7,19 @@ mod avx2;
 mod avx512;
 #[cfg(test)]
 mod avx512_model;
+pub mod mxfp4;
 mod tiles;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 use half::{bf16, f16};
+use weft_core::model::architecture::MXFP4_GROUP;
 
 use super::{
     element::Element,
     instructions::{InstructionSet, Level},
+    lanes::LANES,
+    pool::Disjoint,
 };
 use crate::Dtype;
 
@@ -23,7 +27,8 @@ use crate::Dtype;
 #[derive(Clone, Copy)]
 pub struct Multiplier {
     instructions: InstructionSet,
-    dtype: Dtype,
+    /// The bytes of a panel for each 32 depths.
+    group_bytes: usize,
     kernel: unsafe fn(&Product),
     /// The most rows in a tile. Work that is cut at multiples of it keeps all tiles full.
     pub tile_rows: usize,
@@ -45,13 +50,29 @@ pub struct Panels<'a> {
     pub segment_offsets: &'a [usize],
     /// Even.
     pub segment_depth: usize,
+    /// The depth of the rows at which the panels begin. Unless it is 0, the target holds the sums up to it.
+    pub first_depth: usize,
 }
 
 /// Where results go: 16 values for each row and panel.
 #[derive(Clone, Copy)]
 pub struct Target {
-    pub start: *mut f32,
-    pub stride: usize,
+    start: *mut f32,
+    stride: usize,
+}
+
+impl Target {
+    /// The place of some rows and panels among results whose rows lie `stride` apart.
+    pub fn within(
+        results: &Disjoint<f32>,
+        stride: usize,
+        rows: &Range<usize>,
+        first_panel: usize,
+        panels: usize,
+    ) -> Self {
+        let span = (rows.len() - 1) * stride + panels * LANES;
+        Self { start: results.pointer(rows.start * stride + first_panel * LANES, span), stride }
+    }
 }
 
 struct Product<'a> {
@@ -64,11 +85,11 @@ struct Product<'a> {
 
 impl Multiplier {
     pub fn new(instructions: InstructionSet, dtype: Dtype) -> Self {
-        fn of<A: tiles::Arithmetic>(instructions: InstructionSet, dtype: Dtype) -> Multiplier {
+        fn of<A: tiles::Arithmetic>(instructions: InstructionSet) -> Multiplier {
             let rounds_rows = size_of::<A::Operand>() == size_of::<bf16>();
             Multiplier {
                 instructions,
-                dtype,
+                group_bytes: MXFP4_GROUP * LANES * size_of::<A::Weight>(),
                 kernel: tiles::multiply::<A>,
                 tile_rows: A::TILE_ROWS,
                 rounds_rows,
@@ -88,7 +109,21 @@ impl Multiplier {
             #[cfg(test)]
             (Level::Avx512Model, Dtype::F32) => of::<avx512_model::Model<f32, f32>>,
         };
-        new(instructions, dtype)
+        new(instructions)
+    }
+
+    pub fn mxfp4(instructions: InstructionSet) -> Self {
+        Self {
+            instructions,
+            group_bytes: mxfp4::GROUP_BYTES,
+            kernel: mxfp4::multiply,
+            tile_rows: mxfp4::TILE_ROWS,
+            rounds_rows: false,
+        }
+    }
+
+    pub fn panel_bytes(&self, depth: usize) -> usize {
+        depth * self.group_bytes / MXFP4_GROUP
     }
 
     /// Prepares rows that lie `stride` apart. The bf16 dot product needs them rounded to bf16.
@@ -115,23 +150,22 @@ impl Multiplier {
     ///
     /// # Safety
     /// The target must have room for the results, and no other thread may use that room meanwhile.
-    pub unsafe fn multiply(
-        &self,
-        operand: &Operand,
-        rows: std::ops::Range<usize>,
-        panels: Panels,
-        target: Target,
-    ) {
+    pub unsafe fn multiply(&self, operand: &Operand, rows: Range<usize>, panels: Panels, target: Target) {
         let value_bytes = if self.rounds_rows { size_of::<bf16>() } else { size_of::<f32>() };
-        assert!(panels.segment_offsets.len() * panels.segment_depth * value_bytes <= operand.row_bytes);
+        assert!(
+            (panels.first_depth + panels.segment_offsets.len() * panels.segment_depth) * value_bytes
+                <= operand.row_bytes
+        );
         let furthest = |offsets: &[usize]| offsets.iter().copied().max().unwrap_or(0);
-        let segment_bytes = panels.segment_depth * super::lanes::LANES * self.dtype.bytes();
+        let segment_bytes = self.panel_bytes(panels.segment_depth);
         assert!(
             furthest(panels.offsets) + furthest(panels.segment_offsets) + segment_bytes <= panels.bytes.len()
         );
 
         let product = Product {
-            rows: operand.bytes[rows.start * operand.row_bytes..rows.end * operand.row_bytes].as_ptr(),
+            rows: operand.bytes[rows.start * operand.row_bytes..rows.end * operand.row_bytes]
+                [panels.first_depth * value_bytes..]
+                .as_ptr(),
             row_bytes: operand.row_bytes,
             row_count: rows.len(),
             panels,

@@ -94,7 +94,15 @@ pub unsafe fn compute<A: Arithmetic, const ROWS: usize, const PANELS: usize>(pro
         next.copied().unwrap_or(own[panel] + PANELS * pairs * pair_bytes)
     });
 
+    let results = |row: usize| {
+        let start = (tile.first_row + row) * target.stride + tile.first_panel * LANES;
+        target.start.wrapping_add(start).cast::<[A::Sums; PANELS]>()
+    };
     let mut sums = [[bytemuck::Zeroable::zeroed(); PANELS]; ROWS];
+    if panels.first_depth > 0 {
+        // SAFETY: the caller answers for the target, and `Sums` is 16 values of f32.
+        sums = std::array::from_fn(|row| unsafe { results(row).read_unaligned() });
+    }
     let mut first_row = product.rows.wrapping_add(tile.first_row * product.row_bytes);
     for (index, &segment) in panels.segment_offsets.iter().enumerate() {
         let (fetched, fetched_segment) = match panels.segment_offsets.get(index + SEGMENTS_AHEAD) {
@@ -118,8 +126,7 @@ pub unsafe fn compute<A: Arithmetic, const ROWS: usize, const PANELS: usize>(pro
         }
     }
     for (row, sums) in sums.into_iter().enumerate() {
-        let start = (tile.first_row + row) * target.stride + tile.first_panel * LANES;
-        // SAFETY: the caller answers for the target, and `Sums` is 16 values of f32.
-        unsafe { target.start.add(start).cast::<[A::Sums; PANELS]>().write_unaligned(sums) };
+        // SAFETY: as for the read above.
+        unsafe { results(row).write_unaligned(sums) };
     }
 }

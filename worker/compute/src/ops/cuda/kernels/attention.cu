@@ -2,7 +2,7 @@
 //
 // A block has one token (x), some query heads of one group (y), and one split of the token's keys (z).
 // Its threads form teams. A team's lanes divide a head's dimensions, and the teams divide the keys, each with
-// a running softmax of its own. Slots past the token's position are never read, since they may hold NaN.
+// a running softmax of its own. Slots outside what the token sees are never read, since they may hold NaN.
 
 // Below every score, yet finite, so that a team without keys computes no NaN.
 constexpr float NO_SCORE = -3e38f;
@@ -13,6 +13,13 @@ constexpr int PARTIAL_EXTRA = 2;
 
 static inline int keys_per_split(int length, int splits) {
   return (length / (splits * SPLIT_KEYS) + 1) * SPLIT_KEYS;
+}
+
+static inline int visible_keys(int position, int window) { return window ? min(position + 1, window) : position + 1; }
+
+// A row of padding has no keys.
+static inline Scalar finish_head(float weighted, float weight, float peak, const float* sinks, int head, int length) {
+  return narrow(length > 0 ? weighted / (weight + (sinks ? expf(sinks[head] - peak) : 0)) : 0);
 }
 
 // One lane's part of a head: PACKS packs of N, which lie a team's width apart. It is zero past the head's end.
@@ -35,16 +42,23 @@ struct HeadPart {
   float operator[](int index) const { return widen(packs[index / N].at[index % N]); }
 };
 
+// `sinks` may be null, and `window` is 0 for none. A row of `qkv` is `width` wide.
+#define ATTEND_PARAMETERS                                                                                       \
+  Scalar *output, float *partials, const Scalar *qkv, const Scalar *keys, const Scalar *values,                 \
+      const float *sinks, const int *positions, const int *table_starts, const int *blocks, int first_row,      \
+      int width, int query_heads, int key_heads, int size, int window, float scale
+#define ATTEND_ARGUMENTS                                                                                        \
+  output, partials, qkv, keys, values, sinks, positions, table_starts, blocks, first_row, width, query_heads,   \
+      key_heads, size, window, scale
+
 // A team reads KEYS keys and values before it uses any, to hide the memory's latency.
 template <int N, int PACKS, int QUERIES, int KEYS>
-static inline void attend(Scalar* output, float* partials, const Scalar* qkv, const Scalar* keys, const Scalar* values,
-                          const int* positions, const int* table_starts, const int* blocks, int first_row,
-                          int query_heads, int key_heads, int size, float scale) {
+static inline void attend(ATTEND_PARAMETERS) {
   typedef HeadPart<N, PACKS> Part;
   constexpr int HELD = N * PACKS;
   long long row = first_row + blockIdx.x;
-  int length = positions[row] + 1, splits = gridDim.z, span = keys_per_split(length, splits);
-  int begin = blockIdx.z * span, end = min(begin + span, length);
+  int length = visible_keys(positions[row], window), splits = gridDim.z, span = keys_per_split(length, splits);
+  int begin = positions[row] + 1 - length + blockIdx.z * span, end = min(begin + span, positions[row] + 1);
   if (begin >= end && splits > 1) return;
 
   int group = query_heads / key_heads, tiles = gridDim.y / key_heads;
@@ -58,7 +72,7 @@ static inline void attend(Scalar* output, float* partials, const Scalar* qkv, co
   float query[QUERIES][HELD], sum[QUERIES][HELD], peak[QUERIES], total[QUERIES];
 #pragma unroll
   for (int q = 0; q < QUERIES; q++) {
-    const Scalar* head = qkv + (row * (query_heads + 2 * key_heads) + first_head + q) * size;
+    const Scalar* head = qkv + row * width + (first_head + q) * size;
     Part part = Part::read(head, q < heads, size, lane, lanes);
 #pragma unroll
     for (int i = 0; i < HELD; i++) query[q][i] = part[i] * scale, sum[q][i] = 0;
@@ -138,7 +152,8 @@ static inline void attend(Scalar* output, float* partials, const Scalar* qkv, co
       weight += totals[q][other];
     }
     if (splits == 1) {
-      output[(row * query_heads + first_head + q) * size + dimension] = narrow(length > 0 ? weighted / weight : 0);
+      output[(row * query_heads + first_head + q) * size + dimension] =
+          finish_head(weighted, weight, block_peaks[q], sinks, first_head + q, length);
     } else {
       long long head = (long long)blockIdx.x * query_heads + first_head + q;
       float* partial = partials + (head * splits + blockIdx.z) * (size + PARTIAL_EXTRA);
@@ -149,29 +164,20 @@ static inline void attend(Scalar* output, float* partials, const Scalar* qkv, co
 }
 
 // For heads that are multiples of WIDE, up to a warp of packs.
-KERNEL(attend_wide, ATTENTION_THREADS)(Scalar* output, float* partials, const Scalar* qkv, const Scalar* keys,
-                                       const Scalar* values, const int* positions, const int* table_starts,
-                                       const int* blocks, int first_row, int query_heads, int key_heads, int size,
-                                       float scale) {
-  attend<WIDE, 1, WIDE_QUERIES, 4>(output, partials, qkv, keys, values, positions, table_starts, blocks, first_row,
-                                   query_heads, key_heads, size, scale);
-}
+KERNEL(attend_wide, ATTENTION_THREADS)(ATTEND_PARAMETERS) { attend<WIDE, 1, WIDE_QUERIES, 4>(ATTEND_ARGUMENTS); }
+
+// For those up to twice as large.
+KERNEL(attend_large, ATTENTION_THREADS)(ATTEND_PARAMETERS) { attend<WIDE, 2, LARGE_QUERIES, 2>(ATTEND_ARGUMENTS); }
 
 // For any head up to 16 x WARP, one query at a time.
-KERNEL(attend_any, ATTENTION_THREADS)(Scalar* output, float* partials, const Scalar* qkv, const Scalar* keys,
-                                      const Scalar* values, const int* positions, const int* table_starts,
-                                      const int* blocks, int first_row, int query_heads, int key_heads, int size,
-                                      float scale) {
-  attend<1, 16, 1, 1>(output, partials, qkv, keys, values, positions, table_starts, blocks, first_row, query_heads,
-                      key_heads, size, scale);
-}
+KERNEL(attend_any, ATTENTION_THREADS)(ATTEND_PARAMETERS) { attend<1, 16, 1, 1>(ATTEND_ARGUMENTS); }
 
 // A block has one token (x) and one query head (y). Splits without keys have written nothing.
-KERNEL(merge_splits, ATTENTION_THREADS)(Scalar* output, const float* partials, const int* positions, int first_row,
-                                        int splits, int size) {
+KERNEL(merge_splits, ATTENTION_THREADS)(Scalar* output, const float* partials, const float* sinks,
+                                        const int* positions, int first_row, int splits, int size, int window) {
   long long row = first_row + blockIdx.x;
-  int length = positions[row] + 1, span = keys_per_split(length, splits), used = (length + span - 1) / span;
-  int stride = size + PARTIAL_EXTRA;
+  int length = visible_keys(positions[row], window), span = keys_per_split(length, splits);
+  int used = (length + span - 1) / span, stride = size + PARTIAL_EXTRA;
   partials += ((long long)blockIdx.x * gridDim.y + blockIdx.y) * splits * stride;
 
   float peak = NO_SCORE;
@@ -186,6 +192,7 @@ KERNEL(merge_splits, ATTENTION_THREADS)(Scalar* output, const float* partials, c
       weighted = fmaf(fading, partial[dimension], weighted);
       weight = fmaf(fading, partial[size + 1], weight);
     }
-    output[(row * gridDim.y + blockIdx.y) * size + dimension] = narrow(length > 0 ? weighted / weight : 0);
+    output[(row * gridDim.y + blockIdx.y) * size + dimension] =
+        finish_head(weighted, weight, peak, sinks, blockIdx.y, length);
   }
 }

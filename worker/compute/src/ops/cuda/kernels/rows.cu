@@ -54,22 +54,56 @@ KERNEL(add_norm, ROW_THREADS)(Scalar* output, Scalar* residual, const Scalar* de
                     : add_norm_row<1>(output + row, residual + row, delta, weight, width, epsilon);
 }
 
+// `added` and `bias` may be null, and `cap` is 0 for none.
+KERNEL(adjust_rows, ROW_THREADS)(Scalar* rows, const Scalar* added, const float* bias, int width, float factor,
+                                 float cap) {
+  int at = place_in_row();
+  if (at >= width) return;
+  long long index = (long long)blockIdx.x * width + at;
+  float value = (widen(rows[index]) + (added ? widen(added[index]) : 0) + (bias ? bias[at] : 0)) * factor;
+  rows[index] = narrow(cap > 0 ? cap * tanhf(value / cap) : value);
+}
+
+// A block is one warp, and has one head (y).
+KERNEL(norm_heads, WARP)(Scalar* qkv, const float* weights, int width, int size, float epsilon) {
+  Scalar* head = qkv + (long long)blockIdx.x * width + blockIdx.y * size;
+  weights += blockIdx.y * size;
+  float squares = 0;
+  for (int at = threadIdx.x; at < size; at += WARP) squares = fmaf(widen(head[at]), widen(head[at]), squares);
+  float scale = 1 / sqrtf(block_sum(squares) / size + epsilon);
+  for (int at = threadIdx.x; at < size; at += WARP) head[at] = narrow(widen(head[at]) * scale * weights[at]);
+}
+
+// Every activation is gate x sigmoid(slope x (gate + cubic x gate^3)) x (up + offset), on values cut off at a limit.
+struct Activation {
+  float slope, cubic, limit, offset;
+};
+
 template <int N>
-static inline void gate_row(Scalar* output, const Scalar* gate_up, int width) {
+static inline void gate_row(Scalar* output, const Scalar* gate_row, const Scalar* up_row, int width, Activation form) {
   for (int at = place_in_row() * N; at < width; at += gridDim.y * blockDim.x * N) {
-    Pack<N> gates = load<N>(gate_up + at), ups = load<N>(gate_up + width + at);
+    Pack<N> gates = load<N>(gate_row + at), ups = load<N>(up_row + at);
     for (int i = 0; i < N; i++) {
-      float gate = widen(gates.at[i]);
-      ups.at[i] = narrow(gate / (1 + expf(-gate)) * widen(ups.at[i]));
+      // Comparisons keep a NaN, which fminf would drop.
+      float gate = widen(gates.at[i]), up = widen(ups.at[i]);
+      gate = gate > form.limit ? form.limit : gate;
+      up = up > form.limit ? form.limit : up < -form.limit ? -form.limit : up;
+      float steepened = form.slope * fmaf(form.cubic * gate * gate, gate, gate);
+      ups.at[i] = narrow(gate / (1 + expf(-steepened)) * (up + form.offset));
     }
     store(output + at, ups);
   }
 }
 
-KERNEL(gated_activation, ROW_THREADS)(Scalar* output, const Scalar* gate_up, int width) {
+// If `ups` is null, they follow the gates in each row.
+KERNEL(gated_activation, ROW_THREADS)(Scalar* output, const Scalar* gates, const Scalar* ups, int width, float slope,
+                                      float cubic, float limit, float offset) {
   long long row = (long long)blockIdx.x * width;
-  width % WIDE == 0 ? gate_row<WIDE>(output + row, gate_up + 2 * row, width)
-                    : gate_row<1>(output + row, gate_up + 2 * row, width);
+  gates += ups ? row : 2 * row;
+  ups = ups ? ups + row : gates + width;
+  Activation form = {slope, cubic, limit, offset};
+  width % WIDE == 0 ? gate_row<WIDE>(output + row, gates, ups, width, form)
+                    : gate_row<1>(output + row, gates, ups, width, form);
 }
 
 KERNEL(rotation, ROW_THREADS)(float* output, const float* frequencies, const int* positions, int pairs) {

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use tch::Kind;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bf16,
@@ -14,16 +12,8 @@ pub enum Dtype {
 impl Dtype {
     pub const ALL: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
 
-    pub fn kind(self) -> Kind {
-        match self {
-            Self::Bf16 => Kind::BFloat16,
-            Self::F16 => Kind::Half,
-            Self::F32 => Kind::Float,
-        }
-    }
-
     pub fn bytes(self) -> usize {
-        self.kind().elt_size_in_bytes()
+        if self == Self::F32 { 4 } else { 2 }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::ops::Heads;
+use super::{Feed, Heads};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shard {
@@ -26,6 +26,13 @@ impl Shard {
     pub fn of(self, count: usize) -> Range<usize> {
         let start = |rank: usize| rank * (count / self.ranks) + rank.min(count % self.ranks);
         start(self.rank)..start(self.rank + 1)
+    }
+
+    /// This rank's part of a feed-forward block's width, or of each expert's.
+    pub fn of_feed(self, feed: &Feed) -> Range<usize> {
+        let (width, unit) = feed.width_and_unit();
+        let units = self.of(width / unit);
+        units.start * unit..units.end * unit
     }
 }
 

@@ -1,122 +1,26 @@
-//! Comparing tuned operations with their reference, on inputs of any shape.
-//!
-//! Workers run this before they serve, `weft doctor` prints it, and the tests run it on many odd shapes.
+//! One run of every operation.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use tch::{Device, Kind, Tensor};
 use weft_core::{
     blocks::BLOCK_TOKENS,
+    model::architecture::{Activation, MXFP4_GROUP},
     request::{MirostatMode, Truncation},
 };
 use weft_engine::executor::{BlockCopy, Draw, Filter, Pick, SampleRow, Sampled, StepPlan, Term};
 
-use super::{Heads, Ops, reference::Reference};
-use crate::Dtype;
-
-#[derive(Clone, Debug)]
-pub struct Shape {
-    pub heads: Heads,
-    pub inputs: usize,
-    pub outputs: usize,
-    /// For each sequence, the tokens that are cached first and the tokens of the compared step.
-    pub sequences: Vec<(usize, usize)>,
-    pub seed: u64,
-}
-
-pub struct Check {
-    pub kernel: &'static str,
-    /// The largest difference, as a fraction of the largest value. For the sampler, the rows that differ.
-    pub error: f64,
-    pub tolerance: f64,
-}
-
-impl Shape {
-    /// Small, but with a ragged edge everywhere: prompts, a resumed chunk and decodes, over several blocks.
-    pub fn small(heads: Heads) -> Self {
-        Self {
-            heads,
-            inputs: 72,
-            outputs: 601,
-            sequences: vec![(0, 19), (21, 14), (47, 1), (270, 1)],
-            seed: 1,
-        }
-    }
-
-    /// Decodes, with the round widths and the long rows that send kernels down their fast paths.
-    pub fn round(heads: Heads) -> Self {
-        Self { heads, inputs: 32, outputs: 4352, sequences: vec![(70, 1), (0, 1)], seed: 2 }
-    }
-}
-
-impl Check {
-    pub fn passed(&self) -> bool {
-        self.error <= self.tolerance
-    }
-}
-
-/// Fails, naming the kernel, unless all agree with their reference.
-pub fn require(ops: &impl Ops, dtype: Dtype, heads: Heads) -> Result<()> {
-    match survey(ops, dtype, heads)?.into_iter().find(|check| !check.passed()) {
-        Some(Check { kernel, error, tolerance }) => bail!(
-            "the tuned kernel for {kernel} disagrees with its reference (by {error:.1e}, where {tolerance:.0e} is \
-             allowed); --kernels reference serves without it"
-        ),
-        None => Ok(()),
-    }
-}
-
-/// Each kernel's worst result on the shapes that are checked at start-up.
-pub fn survey(ops: &impl Ops, dtype: Dtype, heads: Heads) -> Result<Vec<Check>> {
-    let mut checks = compare(ops, dtype, &Shape::small(heads))?;
-    compare(ops, dtype, &Shape::round(heads))?.into_iter().for_each(|check| keep_worst(&mut checks, check));
-    Ok(checks)
-}
-
-fn keep_worst(checks: &mut Vec<Check>, new: Check) {
-    match checks.iter_mut().find(|check| check.kernel == new.kernel) {
-        Some(check) => check.error = check.error.max(new.error),
-        None => checks.push(new),
-    }
-}
-
-pub fn compare(ops: &impl Ops, dtype: Dtype, shape: &Shape) -> Result<Vec<Check>> {
-    let tolerance = match dtype {
-        Dtype::Bf16 => 2e-2,
-        Dtype::F16 => 3e-3,
-        Dtype::F32 => 2e-5,
-    };
-    let (tuned, tuned_samples) = Trial::new(ops, dtype, shape).run()?;
-    let (expected, expected_samples) =
-        Trial::new(&Reference { device: Device::Cpu, dtype: Dtype::F32 }, dtype, shape).run()?;
-    let mut checks = Vec::new();
-    for ((kernel, tuned), (_, expected)) in tuned.into_iter().zip(expected) {
-        let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
-        let error = largest(&tuned - &expected) / largest(expected).max(1e-6);
-        let error = if error.is_nan() { f64::INFINITY } else { error };
-        keep_worst(&mut checks, Check { kernel, error, tolerance });
-    }
-    let differing = tuned_samples.iter().zip(&expected_samples).filter(|(a, b)| !agree(a, b)).count();
-    checks.push(Check { kernel: "sampling", error: differing as f64, tolerance: 0.0 });
-    Ok(checks)
-}
-
-/// Whether two samples have the same tokens, and logprobs that differ only by rounding.
-pub fn agree(a: &Sampled, b: &Sampled) -> bool {
-    let (Ok(a), Ok(b)) = (a, b) else { return a == b };
-    let entries = |sample: &weft_engine::executor::Sample| {
-        let ranked = sample.top.iter().chain(&sample.candidates).map(|ranked| (ranked.token, ranked.logprob));
-        [(sample.token, sample.logprob), (0, sample.surprise)].into_iter().chain(ranked).collect::<Vec<_>>()
-    };
-    let (a, b) = (entries(a), entries(b));
-    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.0 == b.0 && (a.1 == b.1 || (a.1 - b.1).abs() < 1e-3))
-}
+use super::Shape;
+use crate::{
+    Dtype,
+    ops::{Adjustment, Expert, Ops, Routing, Scoring},
+};
 
 /// Outputs, each under its kernel's name.
 type Results = Vec<(&'static str, Tensor)>;
 
 /// Runs every operation once on inputs that depend only on the shape.
-struct Trial<'a, O> {
+pub struct Trial<'a, O> {
     ops: &'a O,
     dtype: Dtype,
     shape: &'a Shape,
@@ -125,13 +29,16 @@ struct Trial<'a, O> {
 }
 
 impl<'a, O: Ops> Trial<'a, O> {
-    fn new(ops: &'a O, dtype: Dtype, shape: &'a Shape) -> Self {
+    pub fn new(ops: &'a O, dtype: Dtype, shape: &'a Shape) -> Self {
         Self { ops, dtype, shape, random: StdRng::seed_from_u64(shape.seed), results: Vec::new() }
     }
 
-    fn run(mut self) -> Result<(Results, Vec<Sampled>)> {
+    pub fn run(mut self) -> Result<(Results, Vec<Sampled>)> {
         self.projections();
         self.attention()?;
+        if self.shape.experts > 0 {
+            self.experts();
+        }
         let rows = sample_rows(self.shape.outputs, &mut self.random);
         let logits = self.ops.rows(&(self.values(rows.len(), self.shape.outputs) * 4.0));
         Ok((self.results, self.ops.sample(&logits, &rows)?.wait()?))
@@ -140,11 +47,15 @@ impl<'a, O: Ops> Trial<'a, O> {
     /// Values that the dtype holds exactly, so that both sides start from the same numbers.
     fn values(&mut self, rows: usize, columns: usize) -> Tensor {
         let values: Vec<f32> = (0..rows * columns).map(|_| self.random.random_range(-2.0..2.0)).collect();
-        Tensor::from_slice(&values).view([rows as i64, columns as i64]).to_kind(self.dtype.kind())
+        Tensor::from_slice(&values).view([rows as i64, columns as i64]).to_kind(crate::kind(self.dtype))
     }
 
     fn rows(&mut self, rows: usize, columns: usize) -> O::Rows {
         self.ops.rows(&self.values(rows, columns))
+    }
+
+    fn vector(&mut self, length: usize) -> O::Vector {
+        self.ops.vector(&self.values(1, length).get(0))
     }
 
     fn read(&self, rows: &mut O::Rows) -> Tensor {
@@ -161,18 +72,73 @@ impl<'a, O: Ops> Trial<'a, O> {
         let (input, weights) = (self.rows(count, inputs), ops.matrix(&self.values(outputs, inputs)));
         self.record("linear", ops.linear(&input, &weights));
 
-        let (mut residual, weight) = (self.rows(count, inputs), ops.vector(&self.values(1, inputs).get(0)));
+        let (mut residual, weight) = (self.rows(count, inputs), self.vector(inputs));
         self.record("add + norm", ops.add_norm(&mut residual, None, &weight, 1e-5));
         self.record("add + norm", ops.add_norm(&mut residual, Some(&input), &weight, 1e-5));
         self.record("add + norm", residual);
 
-        let gate_up = self.rows(count, 2 * outputs);
-        self.record("gated activation", ops.gated_activation(&gate_up));
+        for cap in [None, Some(1.5)] {
+            let mut rows = self.rows(count, inputs);
+            ops.adjust(&mut rows, Adjustment { added: Some(&input), bias: Some(&weight), factor: 0.75, cap });
+            ops.adjust(&mut rows, Adjustment::times(2.0));
+            self.record("bias, scale and cap", rows);
+        }
+
+        let heads = self.shape.heads;
+        let (mut qkv, weights) =
+            (self.rows(count, heads.qkv_width()), self.vector(heads.query_width() + heads.key_width()));
+        ops.norm_heads(&mut qkv, &weights, heads.size, 1e-5);
+        self.record("head norm", qkv);
+
+        let (gate_up, ups) = (self.rows(count, 2 * outputs), self.rows(count, inputs));
+        for activation in
+            [Activation::Silu, Activation::Gelu, Activation::Clamped { slope: 1.7, limit: 1.25 }]
+        {
+            self.record("gated activation", ops.gated_activation(&gate_up, None, activation));
+        }
+        self.record("gated activation", ops.gated_activation(&input, Some(&ups), Activation::Gelu));
+    }
+
+    /// Plain experts with one kind of routing, and MXFP4 ones with the other.
+    fn experts(&mut self) {
+        let (ops, &Shape { inputs, outputs, experts, .. }) = (self.ops, self.shape);
+        let (count, outputs) = (self.shape.sequences.iter().map(|&(_, new)| new).sum(), outputs.min(45));
+        for is_packed in [false, true] {
+            let inputs = if is_packed { inputs.next_multiple_of(MXFP4_GROUP) } else { inputs };
+            let bank: Vec<_> = (0..experts).map(|_| self.expert(outputs, inputs, is_packed)).collect();
+            // Coarse logits, so that there are ties.
+            let (logits, scales) = (ops.rows(&self.values(count, experts).round()), self.vector(experts));
+            let routes = ops.route(
+                &logits,
+                Routing {
+                    chosen: experts.div_ceil(2),
+                    renormalizes: is_packed,
+                    scales: is_packed.then_some(&scales),
+                },
+            );
+            let dispatched = ops.dispatch(&self.rows(count, inputs), &routes);
+            let results = ops.expert_linear(&dispatched, &ops.bank(&bank), &routes);
+            self.record(if is_packed { "mxfp4 experts" } else { "experts" }, ops.combine(&results, &routes));
+        }
+    }
+
+    fn expert(&mut self, outputs: usize, inputs: usize, is_packed: bool) -> Expert {
+        if !is_packed {
+            return Expert::plain(self.values(outputs, inputs));
+        }
+        let mut bytes = |each: usize, range: std::ops::RangeInclusive<u8>| {
+            let bytes: Vec<_> = (0..outputs * inputs / MXFP4_GROUP * each)
+                .map(|_| self.random.random_range(range.clone()))
+                .collect();
+            Tensor::from_slice(&bytes).view([outputs as i64, -1, each as i64])
+        };
+        let (weights, scales) = (bytes(MXFP4_GROUP / 2, 0..=255), bytes(1, 123..=127).squeeze_dim(2));
+        Expert { weights, scales: Some(scales), bias: Some(self.values(1, outputs).get(0)) }
     }
 
     /// Caches each sequence's start, moves it to other blocks, and then runs the step that is compared.
     fn attention(&mut self) -> Result<()> {
-        let (ops, Shape { heads, sequences, .. }) = (self.ops, self.shape);
+        let (ops, &Shape { heads, window, ref sequences, .. }) = (self.ops, self.shape);
         let lengths = sequences.iter().map(|(cached, new)| (cached + new).div_ceil(BLOCK_TOKENS));
         let blocks = lengths.clone().sum::<usize>() as u32;
         let mut free: Vec<_> = (0..blocks).collect();
@@ -192,12 +158,12 @@ impl<'a, O: Ops> Trial<'a, O> {
             }
             second.push(&tokens[cached..], cached, &table, 1);
         }
-        let mut caches = [ops.cache(*heads, 2 * blocks as usize)];
+        let mut caches = [ops.cache(heads, window, 2 * blocks as usize)];
         if !first.tokens.is_empty() {
             self.step(&first, &mut caches[0])?;
             let copies: Vec<_> =
                 first.blocks.iter().map(|&from| BlockCopy { from, to: from - blocks }).collect();
-            ops.copy_blocks(&mut caches, &copies);
+            ops.copy_blocks(caches.iter_mut(), &copies);
         }
         self.step(&second, &mut caches[0])
     }
@@ -206,13 +172,27 @@ impl<'a, O: Ops> Trial<'a, O> {
         let (ops, heads) = (self.ops, self.shape.heads);
         let frequencies = ops.vector(&(self.values(1, heads.size / 2).get(0) / 8.0));
         let table = ops.matrix(&self.values(30, heads.qkv_width()));
+        let (queries_table, sinks) =
+            (ops.matrix(&self.values(30, heads.query_width())), self.vector(heads.query));
+        let scoring = || Scoring {
+            scale: 0.8 / (heads.size as f32).sqrt(),
+            sinks: self.shape.has_sinks.then_some(&sinks),
+        };
+        let mut plan = plan.clone();
+        if self.shape.window.is_some() {
+            // The full pool's tables must play no part.
+            (plan.window, plan.windowed_blocks) = (self.shape.window, plan.blocks.clone());
+            plan.blocks.fill(0);
+        }
         let mut kept = Vec::new();
-        let outputs = ops.step(plan, None, &mut |batch| {
+        let outputs = ops.step(&plan, None, &mut |batch| {
             // The embeddings serve as projections, so that the rows are as many as the batch is padded to.
-            let mut qkv = ops.embed(&table, 5..35, batch);
-            ops.rotary_cache_write(&mut qkv, &ops.rotation(&frequencies, batch), cache, batch);
-            let outputs = ops.outputs(ops.attention(&qkv, cache, batch), batch);
-            kept = vec![ops.embed(&table, 5..35, batch), ops.attention(&qkv, cache, batch), qkv];
+            let [mut qkv, mut queries] = [&table, &queries_table].map(|table| ops.embed(table, 5..35, batch));
+            for rows in [&mut qkv, &mut queries] {
+                ops.rotary_cache_write(rows, &ops.rotation(&frequencies, batch), cache, batch);
+            }
+            let outputs = ops.outputs(ops.attention(&queries, cache, scoring(), batch), batch);
+            kept = vec![ops.embed(&table, 5..35, batch), ops.attention(&qkv, cache, scoring(), batch), qkv];
             Ok(outputs)
         })?;
         let [embedded, attended, qkv] =
