@@ -12,7 +12,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from compare import WEFT, free_port, serving
+from servers import WEFT, free_port, serving
 
 WORKERS, CONVERSATIONS, SYSTEM_PROMPTS, TURNS, AT_ONCE = 2, 14, 4, 5, 3
 SYSTEM_WORDS, OPENING_WORDS, TURN_WORDS, REPLY_TOKENS = 250, 300, 25, 8
@@ -67,16 +67,16 @@ def main() -> None:
     print("| Router | Median ms | Mean ms | p90 ms | Cached | Total s |\n|---|---:|---:|---:|---:|---:|")
     if options.smg:
         with contextlib.ExitStack() as servers:
-            urls = [servers.enter_context(serving(serve))[0].removesuffix("/v1") for _ in range(WORKERS)]
+            urls = [servers.enter_context(serving(serve)).url for _ in range(WORKERS)]
             metrics = f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
             launch = f"{options.smg} launch --host 127.0.0.1 --port {{port}} {metrics} --disable-tokenizer-autoload"
-            url, _ = servers.enter_context(serving(f"{launch} --policy cache_aware --worker-urls {' '.join(urls)}"))
+            url = servers.enter_context(serving(f"{launch} --policy cache_aware --worker-urls {' '.join(urls)}")).url
             # It is healthy before it has found its workers.
             time.sleep(8)
-            converse("smg, cache-aware", url, options.seed)
+            converse("smg, cache-aware", f"{url}/v1", options.seed)
     for policy in ["prefix", "round-robin"]:
-        with serving(f"{serve} --workers {WORKERS} --routing {policy}") as (url, _):
-            converse(f"Weft, {policy}", url, options.seed)
+        with serving(f"{serve} --workers {WORKERS} --routing {policy}") as server:
+            converse(f"Weft, {policy}", f"{server.url}/v1", options.seed)
 
 
 if __name__ == "__main__":

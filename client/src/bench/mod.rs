@@ -4,7 +4,10 @@ mod report;
 mod target;
 mod workload;
 
-use std::{num::NonZeroUsize, time::Instant};
+use std::{
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -50,6 +53,9 @@ pub struct Bench {
     /// Replaces the workloads' sampling fields, as in '{"temperature": 0.7, "min_p": 0.1}'.
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<weft_proto::v1::Sampling>(text))]
     sampling: Option<weft_proto::v1::Sampling>,
+    /// Fails if a run takes longer than this.
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    time_limit: Option<Duration>,
     /// Prints JSON instead of a table.
     #[arg(long)]
     json: bool,
@@ -71,7 +77,8 @@ impl Bench {
             let mut random = StdRng::seed_from_u64(u64::from(seed) << 8 | workload as u64);
             let mut waves = Vec::new();
             for _ in 0..self.runs.get() {
-                let wave = run_wave(&target, &self.shape(workload), &mut random, &progress).await;
+                let wave =
+                    run_wave(&target, &self.shape(workload), self.time_limit, &mut random, &progress).await;
                 waves.push(wave.with_context(|| format!("the {} workload failed", workload.name()))?);
             }
             summaries.push(Summary::of(workload, &waves));
@@ -100,9 +107,14 @@ impl Bench {
     }
 }
 
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
 async fn run_wave(
     target: &Target,
     shape: &Shape,
+    time_limit: Option<Duration>,
     random: &mut StdRng,
     progress: &ProgressBar,
 ) -> Result<Wave> {
@@ -114,5 +126,6 @@ async fn run_wave(
         progress.inc(1);
         timing
     }));
-    Ok(Wave { timings: timings.await?, elapsed: began.elapsed() })
+    let timings = tokio::time::timeout(time_limit.unwrap_or(Duration::MAX), timings).await;
+    Ok(Wave { timings: timings.context("a run took longer than --time-limit")??, elapsed: began.elapsed() })
 }

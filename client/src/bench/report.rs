@@ -19,6 +19,8 @@ pub struct Summary {
     /// The median of `runs`.
     tokens_per_second: f64,
     runs: Vec<f64>,
+    /// The median run's length.
+    seconds: f64,
     /// For the json workload: replies that parse.
     #[serde(skip_serializing_if = "Option::is_none")]
     objects_per_second: Option<f64>,
@@ -69,6 +71,8 @@ impl Summary {
             workload: workload.name(),
             tokens_per_second: median(counted),
             runs: rates(counted).collect(),
+            seconds: Percentiles::of(waves.iter().map(|wave| wave.elapsed.as_secs_f64()))
+                .map_or(0.0, |times| times.p50),
             objects_per_second: (workload == Workload::Json).then(|| median(parses)),
             first_token_ms: Percentiles::of(
                 timings().filter_map(|one| one.arrivals.first().copied()).map(milliseconds),
