@@ -1,4 +1,4 @@
-"""Times each feature over HTTP on a small input and on one ten times as large, to show what grows faster than its job."""
+"""Times each feature over HTTP on a small input and a tenfold one, to show what grows faster than its job."""
 
 import argparse
 import random

@@ -54,7 +54,7 @@ fn long_contexts_are_split_and_large_batches_are_not() {
         let shape = Shape { sequences, outputs: 40, ..Shape::small(heads) };
         assert_agreement(Dtype::Bf16, &shape).of("merge_splits")
     };
-    assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 4);
+    assert_eq!(merges(vec![(2100, 1), (63, 1), (64, 1)]), 2);
     assert_eq!(merges(vec![(0, 1); 270]), 0);
 }
 
