@@ -40,6 +40,7 @@ impl<O: Ops> Transformer<O> {
         let embeddings = load.token_table("embed_tokens", hidden, 0..hidden)?;
         let (mut layers, mut caches) = (Vec::<(Layer<O>, usize)>::new(), Vec::new());
         for (index, described) in model.layers.iter().enumerate() {
+            checkpoint.release_pages();
             let layer = Layer::load(&load, index)?;
             let own_cache = || {
                 let window = model.window.filter(|_| described.attention.is_windowed);

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fs::File, ops::Range, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::{SafeTensorError, SafeTensors, tensor::TensorInfo};
 use tch::{Device, Kind, Tensor};
 use weft_core::model::architecture::MXFP4_GROUP;
@@ -43,6 +43,15 @@ impl Checkpoint {
             files.push((file, size_of::<u64>() + header_bytes));
         }
         Ok(Self::Files(MappedFiles { files, tensors }))
+    }
+
+    /// Unmaps the pages read so far, so that the weights don't count twice towards the process's memory.
+    pub(super) fn release_pages(&self) {
+        let Self::Files(mapped) = self else { return };
+        for (file, _) in &mapped.files {
+            // SAFETY: the mapping is never written, so a page that is needed again comes back as it was.
+            let _ = unsafe { file.unchecked_advise(UncheckedAdvice::DontNeed) };
+        }
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
