@@ -89,6 +89,10 @@ impl Signal {
             let url = url.with_context(|| format!("{variable} must be a URL like http://collector:4318"))?;
             is_encrypted = url.scheme() == "https";
         }
+        if let Some(Setting { variable, value }) = self.setting("COMPRESSION") {
+            let is_known = matches!(value.to_lowercase().as_str(), "gzip" | "none");
+            ensure!(is_known, "{variable} is {value:?}; it must be gzip or none");
+        }
         let transport = match self.setting("PROTOCOL") {
             Some(protocol) if protocol.value.eq_ignore_ascii_case("grpc") => {
                 // Reading the system's authorities fails on a machine that has none.

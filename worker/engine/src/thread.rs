@@ -156,10 +156,24 @@ impl EngineThread {
     }
 }
 
+/// A busy engine looks between any two steps, and `recv_timeout` would read the clock twice each time.
+fn receive(
+    inbox: &mpsc::Receiver<Submission>,
+    patience: Duration,
+) -> Result<Submission, mpsc::RecvTimeoutError> {
+    if !patience.is_zero() {
+        return inbox.recv_timeout(patience);
+    }
+    inbox.try_recv().map_err(|error| match error {
+        mpsc::TryRecvError::Empty => mpsc::RecvTimeoutError::Timeout,
+        mpsc::TryRecvError::Disconnected => mpsc::RecvTimeoutError::Disconnected,
+    })
+}
+
 fn run(mut engine: Engine, inbox: &mpsc::Receiver<Submission>, pulse: &Mutex<Pulse>) -> Result<()> {
     let mut patience = Duration::ZERO;
     loop {
-        match inbox.recv_timeout(patience) {
+        match receive(inbox, patience) {
             Ok(first) => [first].into_iter().chain(inbox.try_iter()).for_each(|one| engine.submit(one)),
             Err(mpsc::RecvTimeoutError::Timeout) => {}
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),

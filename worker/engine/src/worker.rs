@@ -173,11 +173,14 @@ impl Life {
         self.report(WorkerState::Loading(assignment.clone()));
         let mut backoff = LOAD_BACKOFF.0;
         let (engine, serving) = loop {
-            match self.load(assignment).await {
+            let reason = match self.load(assignment).await {
                 Ok(loaded) => break loaded,
-                Err(error) => self.report(WorkerState::Failed(assignment.clone(), format!("{error:#}"))),
-            }
+                Err(error) => format!("{error:#}"),
+            };
+            self.report(WorkerState::Failed(assignment.clone(), reason.clone()));
             tokio::time::sleep(backoff).await;
+            // Only now, since `weft serve` gives up at the first failure, and says why itself.
+            tracing::warn!(model = assignment.model, "loading failed, and is tried again: {reason}");
             backoff = LOAD_BACKOFF.1.min(2 * backoff);
         };
         self.serving.send_replace(Some(Arc::new(serving)));
