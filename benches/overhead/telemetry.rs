@@ -1,7 +1,7 @@
 //! What telemetry adds to a request's CPU time.
 //!
 //! Each setting gets a process of its own, with a router and a worker, and all its threads count: the
-//! exporters' too. The client and the collector are in this one. Settings take turns, so that a noisy
+//! exporters' too. The client and the collector are in this one. Settings take short turns, so that a noisy
 //! machine slows them alike.
 
 use std::{
@@ -18,6 +18,7 @@ use axum::{body::Bytes, routing::post};
 use futures::{StreamExt, TryStreamExt, stream};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use prost::Message;
+use rand::seq::SliceRandom;
 use weft_core::{net, telemetry::Telemetry};
 
 use super::{
@@ -28,9 +29,10 @@ use super::{
 /// The argument that makes this program one of those processes.
 pub const SERVE: &str = "serve";
 const TOKENS: u32 = 128;
-const ROUNDS: usize = 21;
-/// Enough for their spans to fill several batches, so that each turn pays for its own exports.
-const REQUESTS_PER_TURN: u32 = 512;
+const ROUNDS: u32 = 300;
+const REQUESTS_PER_TURN: u32 = 32;
+/// Idle threads end after 10 seconds, and the time of those that loaded the model would go with them.
+const SETTLING: Duration = Duration::from_secs(11);
 
 static SPANS_RECEIVED: AtomicUsize = AtomicUsize::new(0);
 
@@ -39,13 +41,8 @@ struct Subject {
     /// It ends when its standard input is closed.
     process: Child,
     client: Client,
-    next_topic: u32,
-}
-
-#[derive(Clone, Copy)]
-struct Turn {
-    cpu: f64,
-    wall: f64,
+    requests: u32,
+    waited: Duration,
 }
 
 pub async fn serve() -> Result<()> {
@@ -73,31 +70,31 @@ pub async fn compare() -> Result<()> {
         Subject::start("every trace exported", &urls[0]).await?,
         Subject::start("a collector that hangs", &urls[1]).await?,
     ];
+    tokio::time::sleep(SETTLING).await;
     for streams in [1, 16] {
-        let mut rounds = Vec::new();
+        let before: Vec<_> = subjects.iter().map(Subject::times).collect();
+        let mut order: Vec<_> = (0..subjects.len()).collect();
         for _ in 0..ROUNDS {
-            let mut turns = Vec::new();
-            for subject in &mut subjects {
-                turns.push(subject.take_turn(streams).await?);
+            order.shuffle(&mut rand::rng());
+            for &index in &order {
+                subjects[index].take_turn(streams).await?;
             }
-            rounds.push(turns);
         }
-        println!("{TOKENS} tokens in and out, {streams} at once; medians of {ROUNDS} rounds:");
-        for (index, Subject { setting, .. }) in subjects.iter().enumerate() {
-            let median = |figure: fn(Turn, Turn) -> f64| {
-                let mut figures: Vec<_> = rounds.iter().map(|turns| figure(turns[index], turns[0])).collect();
-                figures.sort_by(f64::total_cmp);
-                figures[ROUNDS / 2]
-            };
+        let each = |time: Duration| time.as_secs_f64() * 1e6 / f64::from(ROUNDS * REQUESTS_PER_TURN);
+        let spent = |(now, before): ([Duration; 2], [Duration; 2])| {
+            [each(now[0] - before[0]), each(now[1] - before[1])]
+        };
+        let spent: Vec<_> = subjects.iter().map(Subject::times).zip(before).map(spent).collect();
+        println!("{TOKENS} tokens in and out, {streams} at once:");
+        for (Subject { setting, .. }, &[cpu, wall]) in subjects.iter().zip(&spent) {
+            let [more_cpu, more_wall] =
+                [cpu / spent[0][0], wall / spent[0][1]].map(|ratio| 100.0 * (ratio - 1.0));
             println!(
-                "  {setting:24} {:5.0} us of CPU a request, {:+5.1}% CPU, {:+5.1}% wall time",
-                median(|own, _| own.cpu * 1e6),
-                median(|own, off| 100.0 * (own.cpu / off.cpu - 1.0)),
-                median(|own, off| 100.0 * (own.wall / off.wall - 1.0)),
+                "  {setting:24} {cpu:5.0} us of CPU a request, {more_cpu:+5.1}% CPU, {more_wall:+5.1}% wall time"
             );
         }
     }
-    let spans = SPANS_RECEIVED.load(Ordering::Relaxed) as f64 / f64::from(subjects[2].next_topic);
+    let spans = SPANS_RECEIVED.load(Ordering::Relaxed) as f64 / f64::from(subjects[2].requests);
     println!("spans received for each request: {spans:.2}");
     Ok(())
 }
@@ -118,24 +115,24 @@ impl Subject {
             .spawn()?;
         let url = process.stdout.take().and_then(|output| BufReader::new(output).lines().next());
         let client = Client::connect(url.context("the server did not start")??).await?;
-        Ok(Self { setting, process, client, next_topic: 0 })
+        Ok(Self { setting, process, client, requests: 0, waited: Duration::ZERO })
     }
 
-    /// The seconds for each request.
-    async fn take_turn(&mut self, streams: usize) -> Result<Turn> {
-        let cpu_time = || cpu_time_of(self.process.id(), |_| true);
-        let (before, began) = (cpu_time(), Instant::now());
+    /// Its CPU time and its turns' wall time so far.
+    fn times(&self) -> [Duration; 2] {
+        [cpu_time_of(self.process.id(), |_| true), self.waited]
+    }
+
+    async fn take_turn(&mut self, streams: usize) -> Result<()> {
         let send = async |topic| {
             let pieces = self.client.clone().generate_stream(request(topic, TOKENS)).await?;
             pieces.into_inner().try_for_each(async |_| Ok(())).await
         };
-        let topics = stream::iter(self.next_topic..self.next_topic + REQUESTS_PER_TURN);
+        let (began, topics) =
+            (Instant::now(), stream::iter(self.requests..self.requests + REQUESTS_PER_TURN));
         topics.map(send).buffer_unordered(streams).try_collect::<()>().await?;
-        let wall = began.elapsed();
-        // An export that the last requests set off belongs to this turn.
-        tokio::time::sleep(Duration::from_millis(20)).await;
-        let [cpu, wall] = [cpu_time() - before, wall].map(|time| (time / REQUESTS_PER_TURN).as_secs_f64());
-        self.next_topic += REQUESTS_PER_TURN;
-        Ok(Turn { cpu, wall })
+        self.waited += began.elapsed();
+        self.requests += REQUESTS_PER_TURN;
+        Ok(())
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     prompt::Prompter,
     protocol::Protocol,
     routing::{Candidate, Pool, PoolSettings},
-    telemetry::{self, Call},
+    telemetry::{Call, ModelCounts},
 };
 
 const LOAD_RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -43,12 +43,12 @@ pub struct Served {
 }
 
 /// All that goes by one name. While a spec changes, two versions have workers.
-#[derive(Default)]
 struct Entry {
     /// The wanted version is last.
     versions: Vec<Version>,
     phrases: Vec<String>,
     blocked_phrases: Option<Arc<Phrases>>,
+    counts: Arc<ModelCounts>,
 }
 
 struct Version {
@@ -86,7 +86,7 @@ impl Catalog {
     fn update(&self, cluster: &Cluster) {
         let mut entries = self.entries.write();
         for name in cluster.models.keys() {
-            entries.entry(name.clone()).or_default();
+            entries.entry(name.clone()).or_insert_with(|| Entry::new(name));
         }
         entries.retain(|name, entry| {
             entry.update(name, cluster, &self.settings);
@@ -102,8 +102,8 @@ impl Catalog {
 
     /// Like [`Self::find`], and tells the call which model it is for, even if no worker has that now.
     pub fn find_for(&self, call: &Call, name: &str) -> Result<Served, Status> {
-        if let Some((name, _)) = named(&self.entries.read(), name) {
-            call.set_model(name);
+        if let Some((_, entry)) = named(&self.entries.read(), name) {
+            call.set_model(&entry.counts);
         }
         self.find(name)
     }
@@ -143,10 +143,10 @@ impl Catalog {
         self.entries.read().values().filter_map(Entry::served).map(describe).collect()
     }
 
-    /// How many workers serve each model, including those that none does.
-    pub fn reachable_workers(&self) -> Vec<(String, usize)> {
+    /// Each model's totals and how many workers serve it, even if none does.
+    pub fn census(&self) -> Vec<(Arc<ModelCounts>, usize)> {
         let workers = |entry: &Entry| entry.served().map_or(0, |served| served.model.pool.len());
-        self.entries.read().iter().map(|(name, entry)| (name.clone(), workers(entry))).collect()
+        self.entries.read().values().map(|entry| (entry.counts.clone(), workers(entry))).collect()
     }
 }
 
@@ -161,6 +161,11 @@ pub fn unavailable(name: &str) -> Status {
 }
 
 impl Entry {
+    fn new(name: &str) -> Self {
+        let (versions, phrases, blocked_phrases) = Default::default();
+        Self { versions, phrases, blocked_phrases, counts: ModelCounts::new(name) }
+    }
+
     fn update(&mut self, name: &str, cluster: &Cluster, settings: &PoolSettings) {
         let spec = cluster.models.get(name);
         let holders = || {
@@ -212,7 +217,6 @@ impl Entry {
 
 impl Version {
     fn load(name: String, source: ModelSource, settings: PoolSettings) -> Self {
-        telemetry::introduce(&name);
         let (pool, (publisher, model)) =
             (Pool::new(source.revision.clone(), settings.clone()), watch::channel(None));
         let version = Self { source: source.clone(), pool: pool.clone(), model };

@@ -99,11 +99,18 @@ impl Router {
             completion_tokens: 0,
         };
         caller.call.note_prompt(usage, predicted_tokens);
-        let has_token = !first.tokens.is_empty();
+        if !first.tokens.is_empty() {
+            caller.call.note_first_token();
+        }
         let mut first = Some(Ok(first));
         let additions = streams.into_iter().zip(0..).map(|(events, index)| {
             let events = stream::iter(first.take()).chain(events).boxed();
-            write_choices(events, index..index + choices_per_stream, rules.clone())
+            write_choices(
+                events,
+                index..index + choices_per_stream,
+                rules.clone(),
+                Tally::new(caller.call.clone()),
+            )
         });
         let name = model.name.clone();
         let pieces = stream::select_all(additions).map_ok(move |Addition { choice, generated }| {
@@ -118,7 +125,6 @@ impl Router {
                 prompt_logprobs: std::mem::take(&mut prompt_logprobs),
             }
         });
-        let pieces = Tally::new(pieces, caller.call.clone(), has_token, (!is_beam_search).then_some(choices));
         Ok(Reply { worker, pieces: pieces.boxed() })
     }
 }
@@ -161,12 +167,13 @@ fn write_choices(
     mut events: Events,
     indices: std::ops::Range<u32>,
     rules: Arc<TextRules>,
+    mut tally: Tally,
 ) -> BoxStream<'static, Result<Addition, Status>> {
     Box::pin(try_stream! {
         for index in indices.clone() {
             let mut writer = ChoiceWriter::new(rules.clone(), index);
             loop {
-                let event = match events.try_next().await? {
+                let event = match events.try_next().await.inspect_err(|status| tally.note_failure(status.code()))? {
                     Some(event) => event,
                     // A search that few tokens are open to may find fewer beams than its width.
                     None if index > indices.start => return,
@@ -175,7 +182,9 @@ fn write_choices(
                 let before = writer.generated();
                 let choice = Choice { index, ..writer.write(event) };
                 let is_finished = choice.finish_reason() != FinishReason::Unspecified;
-                yield Addition { choice, generated: writer.generated() - before };
+                let generated = writer.generated() - before;
+                tally.note(&choice, generated);
+                yield Addition { choice, generated };
                 if is_finished {
                     break;
                 }

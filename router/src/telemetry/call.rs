@@ -9,17 +9,17 @@ use axum::http::HeaderMap;
 use opentelemetry::{
     KeyValue,
     global::BoxedSpan,
-    trace::{Span, SpanBuilder, SpanKind},
+    trace::{self, Span, SpanBuilder, SpanKind},
 };
 use parking_lot::Mutex;
 use tonic::{Code, Status};
 use weft_core::telemetry::{
-    ERROR_TYPE, MODEL, error_type,
+    ERROR_TYPE, error_type,
     spans::{Parent, count},
 };
 use weft_proto::v1::Usage;
 
-use super::{Handover, metrics::METRICS};
+use super::{Handover, ModelCounts, metrics::DURATIONS};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
@@ -36,7 +36,7 @@ pub struct Call {
     pub trace: Parent,
     operation: Operation,
     arrived: Instant,
-    model: OnceLock<KeyValue>,
+    model: OnceLock<Arc<ModelCounts>>,
     span: BoxedSpan,
     progress: Mutex<Progress>,
 }
@@ -71,9 +71,9 @@ impl Call {
         Arc::new(Self { id, trace, operation, arrived, model, span, progress })
     }
 
-    /// The name must be the catalog's. One that a caller made up would be a label without bound.
-    pub fn set_model(&self, name: &str) {
-        self.model.get_or_init(|| KeyValue::new(MODEL, Arc::<str>::from(name)));
+    /// Only a model of the catalog's is a label. Names that callers make up would be without bound.
+    pub fn set_model(&self, model: &Arc<ModelCounts>) {
+        self.model.get_or_init(|| model.clone());
     }
 
     /// Runs the call's handler. A streamed reply may still fail after it.
@@ -100,43 +100,46 @@ impl Call {
 
     /// Counts a prompt that a worker has read, and how much of it routing expected to be cached.
     pub fn note_prompt(&self, usage: Usage, predicted_tokens: usize) {
-        METRICS.input_tokens.add(usage.prompt_tokens.into(), self.by_model());
-        METRICS.cached_tokens.add(usage.cached_tokens.into(), self.by_model());
-        METRICS.predicted_tokens.add(predicted_tokens as u64, self.by_model());
+        if let Some(model) = self.model.get() {
+            model.input_tokens.add(usage.prompt_tokens as usize);
+            model.cached_tokens.add(usage.cached_tokens as usize);
+            model.predicted_tokens.add(predicted_tokens);
+        }
         let mut progress = self.progress.lock();
         progress.input_tokens += usage.prompt_tokens as usize;
         progress.cached_tokens += usage.cached_tokens as usize;
     }
 
-    pub(super) fn note_first_token(&self, now: Instant) {
+    pub fn note_first_token(&self) {
         // The caller of Ask sees no token until it has them all.
         if self.operation != Operation::Ask && !std::mem::replace(&mut self.progress.lock().has_token, true) {
-            METRICS.time_to_first_token.record((now - self.arrived).as_secs_f64(), &self.attributes());
+            DURATIONS.first_token.record(self.arrived.elapsed().as_secs_f64(), &self.attributes());
         }
     }
 
     pub(super) fn note_output(&self, tokens: usize, time_per_token: Option<Duration>) {
         self.progress.lock().output_tokens += tokens;
-        METRICS.output_tokens.add(tokens as u64, self.by_model());
+        if let Some(model) = self.model.get() {
+            model.output_tokens.add(tokens);
+        }
         if let Some(time) = time_per_token {
-            METRICS.time_per_output_token.record(time.as_secs_f64(), &self.attributes());
+            DURATIONS.per_token.record(time.as_secs_f64(), &self.attributes());
         }
     }
 
     /// Counts a stream that leaves its worker after so many tokens. The span lasts until another is found.
     pub fn begin_failover(&self, handover: Handover, tokens: usize) -> BoxedSpan {
-        METRICS.failovers.add(1, &[self.by_model(), &[handover.attribute()]].concat());
+        if let Some(model) = self.model.get() {
+            model.failovers[handover as usize].add(1);
+        }
         let attributes = [handover.attribute(), count("weft.resumed_tokens", tokens)];
         self.trace.start(SpanBuilder::from_name("failover").with_attributes(attributes))
     }
 
-    fn by_model(&self) -> &[KeyValue] {
-        self.model.get().map_or(&[], std::slice::from_ref)
-    }
-
     fn attributes(&self) -> Vec<KeyValue> {
         let operation = KeyValue::new("gen_ai.operation.name", self.operation.name());
-        [&[operation, KeyValue::new("gen_ai.provider.name", "weft")], self.by_model()].concat()
+        let model = self.model.get().map(|model| model.label.clone());
+        [operation, KeyValue::new("gen_ai.provider.name", "weft")].into_iter().chain(model).collect()
     }
 }
 
@@ -147,9 +150,10 @@ impl Drop for Call {
         let error = failure.or((!is_answered).then_some(Code::Cancelled)).map(error_type);
         let (seconds, mut attributes) = (self.arrived.elapsed().as_secs_f64(), self.attributes());
         attributes.extend(error.map(|error| KeyValue::new(ERROR_TYPE, error)));
-        METRICS.duration.record(seconds, &attributes);
+        DURATIONS.request.record(seconds, &attributes);
 
-        let (operation, model) = (self.operation.name(), self.model.get().map(|model| model.value.as_str()));
+        let (operation, model) =
+            (self.operation.name(), self.model.get().map(|model| model.label.value.as_str()));
         tracing::debug!(
             request = self.id,
             trace_id = self.trace.trace_id(),
@@ -172,7 +176,7 @@ impl Drop for Call {
             count("gen_ai.usage.output_tokens", output_tokens),
         ]));
         if let Some(error) = error {
-            self.span.set_status(opentelemetry::trace::Status::error(error));
+            self.span.set_status(trace::Status::error(error));
         }
     }
 }

@@ -6,6 +6,6 @@ mod tally;
 
 pub use self::{
     call::{Call, Operation},
-    metrics::{Handover, introduce, observe},
+    metrics::{Handover, ModelCounts, observe},
     tally::Tally,
 };
