@@ -109,8 +109,8 @@ class Cluster(contextlib.ExitStack):
         self.controllers.append(self.enter_context(Role("controller", env=self.env)))
         return self.controllers[-1]
 
-    def worker(self, name, *flags):
-        flags = [f"--id={name}", "--threads=1", "--kv-cache=64MiB", *flags]
+    def worker(self, name, *flags, kv_cache="64MiB"):
+        flags = [f"--id={name}", "--threads=1", f"--kv-cache={kv_cache}", *flags]
         return self.enter_context(Role("worker", *flags, env=self.env))
 
     def router(self, *flags):
