@@ -44,7 +44,7 @@ def scrape_after(server, requests):
 
 
 def test_metrics_count_what_callers_were_told_and_otlp_has_the_same(tiny):
-    with Collector() as collector, serve(tiny, "--workers=2", env=collector.env) as server:
+    with Collector() as collector, serve(tiny, "--workers=2", "--no-speculation", env=collector.env) as server:
         body = {"prompt": "x" * 70, "max_tokens": 9, "ignore_eos": True}
         usages = [server.json("/v1/completions", {**body, "n": n})["usage"] for n in (1, 2)]
         assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 64]
@@ -69,6 +69,19 @@ def test_metrics_count_what_callers_were_told_and_otlp_has_the_same(tiny):
         names = {name.replace(".", "_") + ("_seconds" if one.unit == "s" else "") for name, one in exported.items()}
         assert names == {family.name for family in scrape.families} - {"target_info"}
         assert [point.as_double for point in exported["weft.router.output_tokens"].sum.data_points] == [27]
+
+
+def test_accepted_drafts_make_up_the_tokens_that_were_not_decoded(tiny):
+    with serve(tiny) as server:
+        server.complete("a" * 20, max_tokens=40, temperature=0, logit_bias={str(ord("a")): 100})
+
+        def counts():
+            scrape = Scrape(server)
+            drafts = [scrape.total(f"weft_worker_{kind}_tokens_total") for kind in ("accepted", "drafted")]
+            return scrape.total("weft_worker_tokens_total", weft_phase="decode"), *drafts
+
+        eventually(lambda: sum(counts()[:2]) == 40 - 1, seconds=10)
+        assert 0 < counts()[1] <= counts()[2]
 
 
 def test_each_way_of_failing_is_counted_alike_by_both_apis(tiny):

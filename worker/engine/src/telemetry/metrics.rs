@@ -84,6 +84,12 @@ pub(crate) fn observe(held: &Held) {
         Metric("weft.worker.preemptions", "{sequence}", "Sequences that gave up their blocks."),
         |activity| vec![(None, activity.totals.preemptions as f64)],
     );
+    total(Metric("weft.worker.drafted_tokens", "{token}", "Tokens that speculation guessed."), |activity| {
+        vec![(None, activity.totals.drafted_tokens as f64)]
+    });
+    total(Metric("weft.worker.accepted_tokens", "{token}", "The guesses that were right."), |activity| {
+        vec![(None, activity.totals.accepted_tokens as f64)]
+    });
     total(Metric("weft.worker.steps", "{step}", "Forward passes."), |activity| {
         vec![(None, activity.steps as f64)]
     });
