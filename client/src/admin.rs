@@ -1,45 +1,36 @@
 //! `weft model`, `weft status` and `weft drain`
 
+mod apply;
+mod drain;
+mod target;
+
 use std::{
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use comfy_table::{Table, presets};
-use tonic::{service::interceptor::InterceptedService, transport::Channel};
-use weft_core::{
-    model::read_phrases,
-    security::{ClusterAccess, Presenting},
-};
-use weft_proto::v1::{
-    ClusterStatus, DrainWorkerRequest, GetStatusRequest, PutModelRequest, RemoveModelRequest,
-    ScaleModelRequest, admin_client::AdminClient,
-};
+use weft_core::model::read_phrases;
+use weft_proto::v1::{ClusterStatus, PutModelRequest, ScaleModelRequest};
 
-use crate::connection::{channel, explain};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
-
-#[derive(Debug, clap::Args)]
-struct Target {
-    /// A controller's gRPC address.
-    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:50052")]
-    controller: String,
-    #[command(flatten)]
-    access: ClusterAccess,
-}
+pub use self::drain::Drain;
+use self::{apply::Apply, target::Target};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum ModelCommand {
     /// Adds a model, or replaces the one of that name. The old replicas serve until the new are ready.
     Add(Add),
+    /// Adds or replaces all the models that a file declares.
+    Apply(Apply),
     /// Lists the models.
     List(Status),
     /// Changes a model's number of replicas.
     Scale(Scale),
     /// Removes a model.
     Remove(Remove),
+    /// Waits until a model has a ready replica, or fails with the reason why it has none.
+    Wait(Wait),
 }
 
 #[derive(Debug, clap::Args)]
@@ -49,6 +40,9 @@ pub struct Add {
     /// The name that requests use [default: MODEL as given]
     #[arg(long)]
     name: Option<String>,
+    /// The Hub commit to serve [default: the one that main names]
+    #[arg(long, value_name = "COMMIT")]
+    revision: Option<String>,
     /// How many workers should hold it.
     #[arg(long, value_name = "N", default_value_t = 1)]
     replicas: u32,
@@ -87,21 +81,21 @@ pub struct Remove {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Status {
-    /// Prints JSON instead of tables.
-    #[arg(long)]
-    json: bool,
+pub struct Wait {
+    /// The model's name.
+    name: String,
+    /// When to give up.
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u32,
     #[command(flatten)]
     target: Target,
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Drain {
-    /// The worker's id.
-    worker: String,
-    /// Lets the worker be used again instead.
+pub struct Status {
+    /// Prints JSON instead of tables.
     #[arg(long)]
-    undo: bool,
+    json: bool,
     #[command(flatten)]
     target: Target,
 }
@@ -114,36 +108,47 @@ pub fn parse_label(text: &str) -> Result<(String, String)> {
     Ok((key.trim().into(), value.trim().into()))
 }
 
-impl Target {
-    async fn connect(&self) -> Result<AdminClient<InterceptedService<Channel, Presenting>>> {
-        let channel = channel(&self.controller, self.access.tls_ca.as_deref(), "`weft controller`").await?;
-        Ok(AdminClient::with_interceptor(channel, Presenting(self.access.cluster_token.clone())))
-    }
-}
-
 impl ModelCommand {
     pub async fn run(self) -> Result<()> {
         let status = match self {
             Self::List(list) => return list.print(|status| serde_json::json!(status.models), models).await,
-            Self::Add(add) => add.target.connect().await?.put_model(add.request()?).await,
+            Self::Add(add) => add.target.put_model(&add.request()?).await,
+            Self::Apply(apply) => apply.run().await,
             Self::Scale(Scale { name, replicas, target }) => {
-                target.connect().await?.scale_model(ScaleModelRequest { name, replicas }).await
+                let request = ScaleModelRequest { name, replicas };
+                target.call(async |mut admin| admin.scale_model(request.clone()).await).await
             }
-            Self::Remove(Remove { name, target }) => {
-                target.connect().await?.remove_model(RemoveModelRequest { name }).await
-            }
+            Self::Remove(Remove { name, target }) => target.remove_model(&name).await,
+            Self::Wait(wait) => wait.run().await,
         };
-        println!("{}", models(status.map_err(explain)?.get_ref()));
+        println!("{}", models(&status?));
         Ok(())
     }
 }
 
+impl Wait {
+    async fn run(self) -> Result<ClusterStatus> {
+        let Self { name, timeout, target } = self;
+        let deadline = Instant::now() + Duration::from_secs(timeout.into());
+        let is_served =
+            |status: &ClusterStatus| status.models.iter().any(|model| model.name == name && model.ready > 0);
+        let status = target.status_when(|status| is_served(status) || Instant::now() >= deadline).await?;
+        ensure!(is_served(&status), "no worker serves {name:?} after {timeout} seconds\n{}", models(&status));
+        Ok(status)
+    }
+}
+
+/// A Hub id as it is, and a folder in full, since the controller has another working directory.
+fn locate(model: &str) -> Result<String> {
+    let folder = Path::new(model).exists().then(|| std::path::absolute(model)).transpose()?;
+    Ok(folder.map_or_else(|| model.into(), |folder| folder.to_string_lossy().into()))
+}
+
 impl Add {
     fn request(&self) -> Result<PutModelRequest> {
-        // The controller has another working directory.
-        let folder = Path::new(&self.model).exists().then(|| std::path::absolute(&self.model)).transpose()?;
         Ok(PutModelRequest {
-            model: folder.map_or_else(|| self.model.clone(), |folder| folder.to_string_lossy().into()),
+            model: locate(&self.model)?,
+            revision: self.revision.clone().unwrap_or_default(),
             name: self.name.clone().unwrap_or_else(|| self.model.clone()),
             replicas: Some(self.replicas),
             tensor_parallel: Some(self.tp),
@@ -173,29 +178,8 @@ impl Status {
         json: fn(&ClusterStatus) -> serde_json::Value,
         text: fn(&ClusterStatus) -> String,
     ) -> Result<()> {
-        let status =
-            self.target.connect().await?.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
+        let status = self.target.status().await?;
         println!("{}", if self.json { json(&status).to_string() } else { text(&status) });
-        Ok(())
-    }
-}
-
-impl Drain {
-    /// Returns once the worker is empty, so that a script can then stop it.
-    pub async fn run(self) -> Result<()> {
-        let (mut client, Self { worker, undo, .. }) = (self.target.connect().await?, self);
-        let mut status = client.drain_worker(DrainWorkerRequest { worker: worker.clone(), undo }).await;
-        while status
-            .map_err(explain)?
-            .get_ref()
-            .workers
-            .iter()
-            .any(|one| one.id == worker && one.draining && !undo && one.state != "idle")
-        {
-            tokio::time::sleep(POLL_INTERVAL).await;
-            status = client.get_status(GetStatusRequest {}).await;
-        }
-        println!("{worker} {}", if undo { "can be used again" } else { "is drained" });
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! The admin service. It only writes what the operator wants, so any controller can answer.
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 use tonic::{Request, Response, Status};
 use weft_core::{
@@ -52,6 +54,14 @@ fn at_most(field: &str, value: u32, least: u32, most: u32) -> Result<usize, Fiel
     (least..=most).contains(&value).then_some(value as usize).ok_or_else(problem)
 }
 
+fn at_commit(location: String, revision: String, random_weights: bool) -> Result<ModelSource> {
+    ensure!(Path::new(&location).is_relative(), "a folder has no commits");
+    // A branch or a tag could move between two workers' downloads.
+    let is_commit = revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit());
+    ensure!(is_commit, "it must be a commit's 40 hexadecimal digits");
+    Ok(ModelSource { location, revision: revision.to_ascii_lowercase(), random_weights })
+}
+
 fn find<'a, T>(
     records: &'a std::collections::BTreeMap<String, T>,
     kind: &str,
@@ -86,6 +96,7 @@ impl Admin for AdminService {
             selector,
             blocked_phrases,
             random_weights,
+            revision,
         } = request.into_inner();
         let refuse =
             |field| move |error: anyhow::Error| FieldError::new(field, format!("cannot be used: {error:#}"));
@@ -93,7 +104,11 @@ impl Admin for AdminService {
         let replicas = at_most("replicas", replicas.unwrap_or(1), 0, MAX_REPLICAS)?;
         let tensor_parallel = at_most("tensor_parallel", tensor_parallel.unwrap_or(1), 1, MAX_RANKS)?;
         check_blocked_phrases(&blocked_phrases)?;
-        let source = ModelSource::pin(&model, random_weights).await.map_err(refuse("model"))?;
+        let source = if revision.is_empty() {
+            ModelSource::pin(&model, random_weights).await.map_err(refuse("model"))?
+        } else {
+            at_commit(model, revision, random_weights).map_err(refuse("revision"))?
+        };
         let weight_bytes = source.weight_bytes().await.map_err(refuse("model"))?;
         let spec = ModelSpec { source, replicas, tensor_parallel, weight_bytes, selector, blocked_phrases };
         self.change(&[], &[Write::put(Key::Model(&name), &spec)]).await

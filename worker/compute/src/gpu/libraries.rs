@@ -32,7 +32,10 @@ impl Libraries {
             Ok(Libraries { shim: Shim::load()? })
         });
         LOADED.as_ref().map_err(|error| {
-            anyhow!("cannot load the CUDA libraries, which `scripts/setup.sh cuda` installs: {error:#}")
+            anyhow!(
+                "cannot load the CUDA libraries, which `scripts/setup.sh cuda` installs, and which the archive and \
+                 the image named cuda have: {error:#}"
+            )
         })
     }
 }
