@@ -3,8 +3,8 @@
 #   setup.sh build   what building and serving need; the CUDA libraries only beside an NVIDIA driver
 #   setup.sh cuda    the CUDA libraries too, as for an image that is built away from its GPU
 #   setup.sh test    everything, with the Python clients and oracles that the tests use
+#   setup.sh env     as build, but needs no checkout: prints the variables that `cargo install` needs
 set -euo pipefail
-cd "$(dirname "$0")/.."
 
 torch=2.11.0
 environment=${XDG_CACHE_HOME:-$HOME/.cache}/weft/torch-$torch
@@ -14,13 +14,17 @@ install_once() {
   local stamp
   stamp=$environment/installed-$({ echo "$@"; [ "$1" != -r ] || cat "$2"; } | sha256sum | cut -c1-16)
   [ -e "$stamp" ] && return
-  echo "Installing $* into $environment"
-  "$environment/bin/python" -m pip install --disable-pip-version-check "$@"
+  echo "Installing $* into $environment" >&2
+  "$environment/bin/python" -m pip install --disable-pip-version-check "$@" >&2
   touch "$stamp"
 }
 
 level=${1:-build}
-case $level in build | cuda | test) ;; *) sed -n 2,5p "$0" >&2; exit 2 ;; esac
+case $level in
+  build | cuda | test) cd "$(dirname "$0")/.." ;;
+  env) ;;
+  *) sed -n 2,6p "$0" >&2; exit 2 ;;
+esac
 for tool in cargo c++ python3; do
   command -v $tool >/dev/null || { echo "error: building Weft needs $tool, which is not on PATH" >&2; exit 1; }
 done
@@ -30,14 +34,19 @@ done
 install_once --no-deps torch==$torch nvidia-cuda-runtime==13.0.96 nvidia-cuda-cupti==13.0.85
 # Headers for the C++ that reaches libtorch's streams and graphs. It is built everywhere, and loaded beside a GPU.
 install_once --no-deps nvidia-cuda-crt==13.0.88
-# Only for its protoc, which etcd-client's build runs through scripts/protoc.
+# Only for its protoc, which etcd-client's build runs.
 install_once grpcio-tools
-if [ "$level" != build ] || [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then
+if [ "$level" = cuda ] || [ "$level" = test ] || [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then
   install_once torch==$torch
 fi
 if [ "$level" = test ]; then
   install_once -r tests/requirements.txt
 fi
 
-ln -sfn "$environment" .venv
-ln -sfn "$environment"/lib/python3*/site-packages/torch .libtorch
+libtorch=$(echo "$environment"/lib/python3*/site-packages/torch)
+if [ "$level" = env ]; then
+  printf 'export LIBTORCH=%q PROTOC=%q\n' "$libtorch" "$environment/bin/python-grpc-tools-protoc"
+else
+  ln -sfn "$environment" .venv
+  ln -sfn "$libtorch" .libtorch
+fi
