@@ -48,6 +48,8 @@ test-install: build
 
 # In a new namespace of kubectl's current cluster. VALUES names a file of values that the cluster needs.
 test-kubernetes: override DEVICE = cpu
+# Nodes would keep an earlier image of the same tag.
+test-kubernetes: TAG := test-$(shell date +%s)
 test-kubernetes: images
 	@scripts/setup.sh test
 	REPOSITORY="$(REPOSITORY)" TAG="$(TAG)" .venv/bin/python -m pytest -x -rP tests/deployment/kubernetes.py

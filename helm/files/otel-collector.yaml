@@ -1,0 +1,1 @@
+../../deploy/otel-collector.yaml
