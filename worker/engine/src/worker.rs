@@ -7,6 +7,7 @@ use opentelemetry::KeyValue;
 use tokio::{net::TcpListener, sync::watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
+use tonic_health::{ServingStatus, server::HealthReporter};
 use weft_core::{
     cluster::{
         Assignment, Cluster, Devices, Key, Labels, Registration, Store, WorkerId, WorkerRecord, WorkerState,
@@ -16,7 +17,7 @@ use weft_core::{
     security::{ClusterAccess, ServerTls},
     telemetry::{MODEL, WORKER},
 };
-use weft_proto::internal::v1::worker_server::WorkerServer;
+use weft_proto::internal::v1::worker_server::{SERVICE_NAME, WorkerServer};
 
 use crate::{
     Compiler, EngineOptions, LoadedModel,
@@ -27,6 +28,8 @@ use crate::{
 
 /// How long streams that no other worker can take get to finish.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
+/// Routers hear of a successor just before its predecessor is released, and need this long to connect to it.
+const HANDOVER: Duration = Duration::from_secs(1);
 /// The wait after a failed load doubles from the first of these to the second.
 const LOAD_BACKOFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
 /// Time for the last events to leave the process.
@@ -54,6 +57,7 @@ struct Life {
     worker: Worker,
     record: WorkerRecord,
     registration: Registration,
+    health: HealthReporter,
     serving: watch::Sender<Option<Arc<Serving>>>,
     engine: Option<EngineThread>,
 }
@@ -85,11 +89,12 @@ impl Worker {
         // A request carries its prompt and, when resumed, its reply.
         let service = WorkerServer::new(WorkerService { incarnation, serving: watched })
             .max_decoding_message_size(2 * net::MAX_MESSAGE_BYTES);
+        let (health, health_service) = tonic_health::server::health_reporter();
         let server = (self.tls.grpc_server()?.max_concurrent_streams(u32::MAX))
             // Routers cancel streams in bursts, which is no attack.
             .http2_max_pending_accept_reset_streams(Some(usize::MAX))
             .http2_max_local_error_reset_streams(None)
-            .add_service(tonic_health::server::health_reporter().1)
+            .add_service(health_service)
             .add_service(InterceptedService::new(service, self.access.guard(listening)?))
             .serve_with_incoming(net::incoming(listener));
 
@@ -109,7 +114,7 @@ impl Worker {
             is_leaving: false,
         };
         let registration = self.store.register(Key::Worker(&self.id), &record);
-        let life = Life { worker: self, record, registration, serving, engine: None };
+        let life = Life { worker: self, record, registration, health, serving, engine: None };
         tokio::select! {
             served = server => served.context("the worker's gRPC server failed"),
             outcome = life.run(stop) => outcome,
@@ -137,14 +142,24 @@ impl Life {
             (self.worker.id.clone(), self.record.incarnation, self.worker.store.watch());
         let owner = |cluster: &Cluster| cluster.workers.get(&id).map(|record| record.incarnation);
         cluster.wait_for(|cluster| owner(cluster) == Some(incarnation)).await?;
-        let mut held = None;
+        let (mut held, serving) = (None, self.serving.subscribe());
         loop {
             let is_usurped = |cluster: &Cluster| owner(cluster).is_some_and(|owner| owner != incarnation);
             let next_order = async {
                 let is_news = |cluster: &Cluster| {
                     is_usurped(cluster) || cluster.assignments.get(&id).is_some_and(|new| *new != held)
                 };
-                let cluster = cluster.wait_for(is_news).await?;
+                // An order that is taken back during the handover costs no reload.
+                let cluster = loop {
+                    cluster.wait_for(is_news).await?;
+                    if serving.borrow().is_some() {
+                        tokio::time::sleep(HANDOVER).await;
+                    }
+                    let latest = cluster.borrow();
+                    if is_news(&latest) {
+                        break latest;
+                    }
+                };
                 if is_usurped(&cluster) {
                     Err(anyhow!("another worker has registered with its --id"))
                 } else {
@@ -159,33 +174,40 @@ impl Life {
         }
     }
 
-    fn report(&mut self, state: WorkerState) {
+    /// The health is for orchestrators, so that they stop no further worker while this one lacks its model.
+    async fn report(&mut self, state: WorkerState) {
+        let health = match state {
+            WorkerState::Idle | WorkerState::Ready(..) => ServingStatus::Serving,
+            WorkerState::Loading(_) | WorkerState::Failed(..) => ServingStatus::NotServing,
+        };
         self.record.set_state(state);
         self.registration.update(&self.record);
+        self.health.set_service_status(SERVICE_NAME, health).await;
     }
 
     /// Returns only if a loaded model's engine fails. A failed load shows in the record, and is tried again.
     async fn hold(&mut self, assignment: Option<&Assignment>) -> anyhow::Error {
         let Some(assignment) = assignment else {
-            self.report(WorkerState::Idle);
+            self.report(WorkerState::Idle).await;
             return std::future::pending().await;
         };
-        self.report(WorkerState::Loading(assignment.clone()));
+        self.report(WorkerState::Loading(assignment.clone())).await;
         let mut backoff = LOAD_BACKOFF.0;
         let (engine, serving) = loop {
             let reason = match self.load(assignment).await {
                 Ok(loaded) => break loaded,
                 Err(error) => format!("{error:#}"),
             };
-            self.report(WorkerState::Failed(assignment.clone(), reason.clone()));
+            self.report(WorkerState::Failed(assignment.clone(), reason.clone())).await;
             tokio::time::sleep(backoff).await;
             // Only now, since `weft serve` gives up at the first failure, and says why itself.
             tracing::warn!(model = assignment.model, "loading failed, and is tried again: {reason}");
             backoff = LOAD_BACKOFF.1.min(2 * backoff);
         };
         self.serving.send_replace(Some(Arc::new(serving)));
-        self.report(WorkerState::Ready(assignment.clone(), engine.capacity));
-        self.engine.insert(engine).failure().await
+        let capacity = self.engine.insert(engine).capacity;
+        self.report(WorkerState::Ready(assignment.clone(), capacity)).await;
+        self.engine.as_mut().expect("it was just loaded").failure().await
     }
 
     async fn load(&self, assignment: &Assignment) -> Result<(EngineThread, Serving)> {
