@@ -106,12 +106,14 @@ def with_mxfp4_experts(folder):
     respell(folder, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
 
 
+PIXTRAL = {**VISION, "model_type": "pixtral", "head_dim": 8}
 LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}}
 QWEN2 = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "tie_word_embeddings": True}
 # For each: how to build it, how to save it, and what to do to the files then.
 FAMILIES = {
     "llama": (lambda: text_model("llama", {"attention_bias": True, "mlp_bias": True}), {}, None),
     "mistral": (lambda: text_model("mistral", {"sliding_window": WINDOW}).half(), {}, None),
+    "mistral-multimodal": (lambda: multimodal("mistral3", {"model_type": "mistral"}, vision_config=PIXTRAL), {}, None),
     "qwen2": (lambda: text_model("qwen2", QWEN2), {"max_shard_size": "100KB"}, None),
     "qwen3": (lambda: text_model("qwen3", {"head_dim": 24, "rope_parameters": YARN}).bfloat16(), {}, None),
     "qwen3-moe": (lambda: text_model("qwen3_moe", {**QWEN3_EXPERTS, "norm_topk_prob": True}), {}, None),
@@ -139,6 +141,8 @@ def write_tokenizer(folder):
     steps = tokenizers.decoders
     tokenizer.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
     tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens([tokenizers.AddedToken("▁▁▁▁", normalized=False)])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<bos>", "eos_token": "<eos>"}))
 
@@ -165,7 +169,9 @@ def write(name, folder):
 def oracle(folder):
     """The model in f32, as `transformers` reads it from the files."""
     folder = folder / "oracle" if (folder / "oracle").exists() else folder
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    is_multimodal = "text_config" in (folder / "config.json").read_text()
+    reader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    model, report = reader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"], report

@@ -83,6 +83,19 @@ def test_characters_of_several_byte_tokens_pass_through_a_grammar(checkpoint):
         assert "".join(chunk["choices"][0]["text"] for chunk in server.events("/v1/completions", body)) == text
 
 
+def test_an_added_run_of_spaces_is_spaces_and_offsets_leave_out_the_start_token(checkpoint):
+    with Server(model=checkpoint("gemma3")) as server:
+        choice = server.complete(" the a", echo=True, logprobs=0, max_tokens=2, logit_bias={"303": 100})
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (" the a" + " " * 8, [0, 0, 4, 6, 10])
+
+
+def test_a_stored_head_outranks_a_config_that_ties_it(checkpoint, copy_of):
+    folder, prompt = copy_of("llama"), tokens(9, seed=1)
+    families.respell(folder, lambda config: config.update(tie_word_embeddings=True))
+    with Server(model=folder) as tied, Server(model=checkpoint("llama")) as untied:
+        assert tied.score(prompt) == untied.score(prompt)
+
+
 def test_a_multimodal_checkpoint_has_its_processors_template_and_refuses_images(copy_of):
     folder = copy_of("gemma3-multimodal")
     (folder / "chat_template.json").write_text(

@@ -28,8 +28,20 @@ impl Tokenizer {
 
     pub fn from_json(text: &str) -> Result<Self> {
         let json: Value = serde_json::from_str(text)?;
-        let pieces = llguidance::token_bytes_from_tokenizer_json(&json)?;
+        let mut pieces = llguidance::token_bytes_from_tokenizer_json(&json)?;
         let mut decoders = json["decoder"]["decoders"].as_array().into_iter().flatten();
+        // Gemma's runs of spaces are added tokens, on which llguidance does not run the decoder.
+        let replacements = decoders
+            .clone()
+            .filter_map(|step| step["pattern"]["String"].as_str().zip(step["content"].as_str()));
+        let added =
+            json["added_tokens"].as_array().into_iter().flatten().filter(|token| token["special"] != true);
+        for (id, content) in added.filter_map(|token| token["id"].as_u64().zip(token["content"].as_str())) {
+            let decoded = replacements
+                .clone()
+                .fold(content.to_owned(), |text, (mark, plain)| text.replace(mark, plain));
+            pieces[id as usize] = decoded.into();
+        }
         Ok(Self {
             encoder: tokenizers::from_str(text).map_err(|error| anyhow!(error))?,
             longest_piece: pieces.iter().map(Vec::len).max().unwrap_or(1),

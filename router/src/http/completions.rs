@@ -96,7 +96,9 @@ pub(super) async fn handle(
         if echo {
             let (tokenizer, tokens) = (&request.model.tokenizer, &request.run.prompt);
             let text = text.unwrap_or_else(|| tokenizer.decode(tokens));
+            let spelled: usize = tokens.iter().map(|&token| characters(tokenizer.spelling(token))).sum();
             echoes.push(Echo {
+                added: spelled.saturating_sub(text.chars().count()),
                 text,
                 first_token: tokenizer.spelling(tokens[0]).to_vec(),
                 logprobs: Vec::new(),
@@ -124,6 +126,8 @@ struct CompletionFormat {
 
 struct Echo {
     text: String,
+    /// The characters that the tokenizer puts before the text: a start token, or a space.
+    added: usize,
     first_token: Vec<u8>,
     logprobs: Vec<TokenLogprob>,
 }
@@ -152,9 +156,13 @@ impl Logprobs {
         self.token_logprobs.push(scored.map(|token| token.logprob));
         self.top_logprobs.push(scored.map(|token| token.top.iter().chain([token]).map(entry).collect()));
         self.text_offset.push(*offset);
-        let is_continuation = |byte: u8| byte & 0xc0 == 0x80;
-        *offset += bytes.iter().filter(|&&byte| !is_continuation(byte)).count();
+        *offset += characters(bytes);
     }
+}
+
+/// How many characters begin in these bytes.
+fn characters(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count()
 }
 
 impl Format for CompletionFormat {
@@ -171,7 +179,8 @@ impl Format for CompletionFormat {
 
     fn content(&mut self, index: u32, Choice { text, logprobs: generated, .. }: Choice) -> CompletionContent {
         let is_first = !self.offsets.contains_key(&index);
-        let echo = self.echoes.get((index / self.choices_per_prompt) as usize).filter(|_| is_first);
+        let echo = self.echoes.get((index / self.choices_per_prompt) as usize);
+        let (added, echo) = (echo.map_or(0, |echo| echo.added), echo.filter(|_| is_first));
         let offset = self.offsets.entry(index).or_default();
         let logprobs = self.with_logprobs.then(|| {
             let mut logprobs = Logprobs::default();
@@ -181,6 +190,7 @@ impl Format for CompletionFormat {
             for token in echo.iter().flat_map(|echo| &echo.logprobs).chain(&generated) {
                 logprobs.push(&token.token, Some(token), offset);
             }
+            logprobs.text_offset.iter_mut().for_each(|offset| *offset = offset.saturating_sub(added));
             logprobs
         });
         CompletionContent { text: echo.map(|echo| echo.text.clone()).unwrap_or_default() + &text, logprobs }

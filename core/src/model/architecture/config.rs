@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{Activation, Architecture, Dtype, Heads, Layer};
 
-/// Of a multimodal checkpoint's outer fields, these also hold for its text model.
+/// Of a multimodal checkpoint's outer fields, these hold for its text model too, whatever that says.
 const INHERITED: [&str; 4] = ["dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"];
 
 pub struct Config(Map<String, Value>);
@@ -14,10 +14,12 @@ pub struct Config(Map<String, Value>);
 impl Config {
     /// `defaults` are what `transformers` takes for absent fields.
     pub fn new(file: &Value, defaults: Value) -> Self {
-        let inherited = INHERITED.iter().filter_map(|&name| Some((name.into(), file.get(name)?.clone())));
+        let inherited = INHERITED.iter().filter_map(|&name| {
+            Some((name.into(), file.get(name).filter(|value| !value.is_null())?.clone()))
+        });
         let own = text_part(file).as_object().into_iter().flatten();
         let mut fields = defaults.as_object().cloned().unwrap_or_default();
-        fields.extend(inherited.chain(own.map(|(name, value)| (name.clone(), value.clone()))));
+        fields.extend(own.map(|(name, value)| (name.clone(), value.clone())).chain(inherited));
         Self(fields)
     }
 

@@ -28,6 +28,16 @@ pub struct Transformer<O: Ops> {
     logit_cap: Option<f32>,
 }
 
+/// As in `transformers`, a stored head that differs from the embeddings outranks a config that ties them.
+fn has_own_head<O: Ops>(load: &Loader<O>) -> Result<bool> {
+    if !load.model.tied_embeddings || !load.has("lm_head.weight") {
+        return Ok(!load.model.tied_embeddings);
+    }
+    let table = |name| load.tensor(name, &[load.model.vocab_size, load.model.hidden_size]);
+    let (head, embeddings) = (table("lm_head.weight")?, table("model.embed_tokens.weight")?);
+    Ok(head.kind() != embeddings.kind() || !head.equal(&embeddings))
+}
+
 impl<O: Ops> Transformer<O> {
     pub fn load(
         rank: &Rank<O>,
@@ -62,9 +72,7 @@ impl<O: Ops> Transformer<O> {
             layers,
             caches,
             final_norm: load.norm("norm")?,
-            head: (!model.tied_embeddings)
-                .then(|| top.token_table("lm_head", hidden, 0..hidden))
-                .transpose()?,
+            head: has_own_head(&top)?.then(|| top.token_table("lm_head", hidden, 0..hidden)).transpose()?,
             logit_cap: model.logit_cap,
         })
     }

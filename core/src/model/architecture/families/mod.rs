@@ -16,7 +16,6 @@ use super::{
 };
 
 struct Family {
-    /// The first is the one for text alone.
     architectures: &'static [&'static str],
     /// Of the text model.
     model_types: &'static [&'static str],
@@ -67,5 +66,5 @@ fn find(file: &Value) -> Result<&'static Family> {
         (None, Some(other), _) | (None, None, Some(other)) => format!("its architecture is {other}"),
         (None, None, None) => "it names no architecture".into(),
     };
-    bail!("{what}, and Weft supports {}", FAMILIES.map(|family| family.architectures[0]).join(", "))
+    bail!("{what}, and Weft supports {}", FAMILIES.map(|family| family.architectures).concat().join(", "))
 }
