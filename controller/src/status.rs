@@ -89,6 +89,9 @@ fn worker(cluster: &Cluster, id: &str, record: &WorkerRecord) -> WorkerStatus {
         draining: cluster.is_draining(id),
         devices: match record.devices {
             Devices::Cpu { memory } => format!("CPU, {}", HumanBytes(memory)),
+            Devices::Gpus { count: usize::MAX, memory_each } => {
+                format!("a shared GPU, {}", HumanBytes(memory_each))
+            }
             Devices::Gpus { count, memory_each } => {
                 format!("{count} x GPU, {} each", HumanBytes(memory_each))
             }

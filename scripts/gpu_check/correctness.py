@@ -91,7 +91,7 @@ class Correctness:
         """One row needs no padding, so both make the same launches and must give the same bits."""
         replies = []
         for flags in [(), ("--no-graphs",)]:
-            with self.serve(*flags) as server:
+            with self.serve("--no-speculation", *flags) as server:
                 (choice,) = server.complete(PROMPTS[:1], max_tokens=100, logprobs=0, temperature=1, seed=1)
             replies.append(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
         same = sum(graph == eager for graph, eager in zip(*replies, strict=True))

@@ -108,6 +108,8 @@ impl ModelSource {
             repository.fetch_if_published(&self.revision, CHAT_TEMPLATE_JSON).await?;
         }
         if weights == Weights::Needed && !self.random_weights {
+            // A model that can't be served is refused before its gigabytes are fetched.
+            Architecture::read(files.config())?;
             repository.fetch_if_published(&self.revision, WEIGHTS_INDEX).await?;
             for name in files.weight_names()? {
                 repository.fetch_if_published(&self.revision, &name).await?;

@@ -16,12 +16,10 @@ use crate::{
     backend::DeviceChoice,
     gpu::{self, Card, Discovery, Gpu, Libraries, Nccl},
     memory,
-    ops::{Heads, Ops, checks, cuda::Cuda},
+    ops::{Ops, checks, cuda::Cuda},
     parallel::{Collective, Shard},
 };
 
-/// Llama 3's head size and grouping.
-const HEADS: Heads = Heads { query: 8, key: 2, size: 128 };
 const NCCL_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
@@ -99,7 +97,7 @@ impl Report {
         for dtype in Dtype::ALL {
             // `tch` turns a device's errors into panics.
             let survey = panic::catch_unwind(AssertUnwindSafe(|| {
-                checks::survey(&make(dtype)?, dtype, &checks::Shape::of_all_kinds(HEADS))
+                checks::survey(&make(dtype)?, dtype, &checks::Shape::of_all_kinds())
             }));
             match survey.unwrap_or_else(|_| Err(anyhow!("libtorch failed, as printed above"))) {
                 Ok(checks) => checks.into_iter().for_each(|check| {

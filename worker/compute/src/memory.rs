@@ -126,13 +126,15 @@ impl Sizing<'_> {
         let equal = bytes / (full + windowed);
         let Some(tokens) = self.model.window else { return CacheSize::plain(count(equal)) };
         let one_sequence = ((tokens + FEWEST_TOKENS) / BLOCK_TOKENS) as u64;
-        let windowed_blocks =
-            (bytes / (FULL_BLOCKS_PER_WINDOWED * full + windowed)).max(one_sequence).min(equal);
-        // If all layers are windowed, the full pool takes no memory, and need only be large enough to name prefixes.
-        let longest =
-            (self.model.max_positions.div_ceil(BLOCK_TOKENS) as u64).max(FULL_BLOCKS_PER_WINDOWED * equal);
-        let costless = if equal < one_sequence { equal } else { longest };
-        let blocks = (bytes - windowed_blocks * windowed).checked_div(full).unwrap_or(costless);
+        let (blocks, windowed_blocks) = if equal < one_sequence {
+            (equal, equal)
+        } else {
+            let windowed_blocks = (bytes / (FULL_BLOCKS_PER_WINDOWED * full + windowed)).max(one_sequence);
+            // If all layers are windowed, the full pool takes no memory, and need only be large enough to name prefixes.
+            let costless = (self.model.max_positions.div_ceil(BLOCK_TOKENS) as u64)
+                .max(FULL_BLOCKS_PER_WINDOWED * equal);
+            ((bytes - windowed_blocks * windowed).checked_div(full).unwrap_or(costless), windowed_blocks)
+        };
         CacheSize { blocks: count(blocks), window: Some(tokens), windowed_blocks: count(windowed_blocks) }
     }
 

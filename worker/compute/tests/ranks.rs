@@ -16,7 +16,10 @@ use weft_compute::{
     ops::{Heads, reference::Reference},
     parallel::{Abort, Blueprint, Collective, Group, InMemory, Seat},
 };
-use weft_core::model::architecture::Architecture;
+use weft_core::{
+    blocks::{BLOCK_TOKENS, Pool},
+    model::architecture::{Architecture, Shard},
+};
 use weft_engine::{
     CacheSize,
     executor::{Executor, SampleRow, StepPlan},
@@ -130,6 +133,22 @@ fn ranks_that_meet_wait_for_the_last() {
     assert!(left.recv_timeout(Duration::from_millis(200)).is_err());
     last.meet().unwrap();
     assert!([(); 2].map(|()| left.recv_timeout(DEADLINE).unwrap()).iter().all(|(met, _)| met.is_ok()));
+}
+
+#[test]
+fn a_cache_of_any_size_keeps_to_its_bytes_and_has_room_for_a_whole_context() {
+    for model_type in ["gemma3_text", "mistral"] {
+        let config =
+            serde_json::json!({"model_type": model_type, "sliding_window": 500, "num_hidden_layers": 7});
+        let (model, dtype) = (Architecture::from_config(config).unwrap(), Dtype::Bf16);
+        let block = Pool::ALL.map(|pool| model.block_bytes(pool, Shard { rank: 0, ranks: 1 }, dtype));
+        for bytes in (3..1500).map(|thirds| thirds * (block[0] + block[1]) / 3 + 1) {
+            let sizing = Sizing { model: &model, dtype, room: Room::Host(1 << 40) };
+            let CacheSize { blocks, windowed_blocks, .. } = sizing.cache(1, Some(bytes)).unwrap();
+            assert!(blocks as u64 * block[0] + windowed_blocks as u64 * block[1] <= bytes);
+            assert!(windowed_blocks >= blocks.min(1524 / BLOCK_TOKENS), "{model_type}, {bytes} bytes");
+        }
+    }
 }
 
 #[test]

@@ -35,7 +35,7 @@ pub struct EngineOptions {
     /// A worker whose step takes longer than this is taken to be stuck, and exits.
     #[arg(long, value_name = "SECONDS", default_value_t = Self::default().step_timeout)]
     pub step_timeout: NonZeroU64,
-    /// Makes no guesses from a request's own text. They only save steps, and never change a reply.
+    /// Makes no guesses from a request's own text. They only save steps, and change no reproducible reply.
     #[arg(long)]
     pub no_speculation: bool,
 }

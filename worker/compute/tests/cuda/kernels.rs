@@ -14,7 +14,10 @@ use weft_compute::{
 use weft_core::blocks::BLOCK_TOKENS;
 use weft_engine::executor::StepPlan;
 
-use crate::{host::Host, process::KernelProcess};
+use crate::{
+    host::Host,
+    process::{KernelProcess, declarations},
+};
 
 fn assert_agreement(dtype: Dtype, shape: &Shape) -> crate::host::Tally {
     let host = Host::new(dtype);
@@ -28,9 +31,20 @@ fn assert_agreement(dtype: Dtype, shape: &Shape) -> crate::host::Tally {
 #[test]
 fn the_start_up_check_passes_in_every_dtype() {
     for (dtype, size) in [(Dtype::Bf16, 128), (Dtype::F16, 64), (Dtype::F32, 16)] {
-        let heads = Heads { query: 8, key: 2, size };
-        checks::require(&Cuda::new(Host::new(dtype), dtype, 0), dtype, &Shape::of_all_kinds(heads)).unwrap();
+        let shape = Shape::small(Heads { query: 8, key: 2, size });
+        checks::require(&Cuda::new(Host::new(dtype), dtype, 0), dtype, &[shape]).unwrap();
     }
+}
+
+#[test]
+fn the_doctors_shapes_pass_and_reach_every_kernel() {
+    let (dtype, host) = (Dtype::Bf16, Host::new(Dtype::Bf16));
+    let tally = host.tally.clone();
+    checks::require(&Cuda::new(host, dtype, 0), dtype, &Shape::of_all_kinds()).unwrap();
+    let source = kernels::source(dtype);
+    let unused = declarations(&source).into_iter().map(|(name, _)| name).filter(|name| tally.of(name) == 0);
+    // Tokens are carried only from one step of a model to the next.
+    assert_eq!(Vec::from_iter(unused), ["carry_tokens"]);
 }
 
 #[test]
@@ -58,18 +72,6 @@ fn long_contexts_are_split_and_large_batches_are_not() {
     assert_eq!(merges(vec![(0, 1); 270]), 0);
 }
 
-#[test]
-fn the_experts_of_a_long_prompt_go_through_matrix_products() {
-    let shape = Shape {
-        sequences: vec![(0, 260)],
-        experts: 3,
-        outputs: 8,
-        ..Shape::small(Heads { query: 1, key: 1, size: 8 })
-    };
-    let tally = assert_agreement(Dtype::Bf16, &shape);
-    assert_eq!((tally.of("expert_linear"), tally.of("unpack_mxfp4")), (0, 3));
-}
-
 /// Seventeen prompts continue one long cached prefix, which is more keys than one call may copy.
 #[test]
 fn prompts_on_long_contexts_are_divided_among_flash_calls() {
@@ -78,7 +80,7 @@ fn prompts_on_long_contexts_are_divided_among_flash_calls() {
         let (shared, own) = ((cached / BLOCK_TOKENS) as u32, 17);
         let mut plan = StepPlan::default();
         for block in shared..shared + own {
-            plan.push(&[0, 1], cached, &Vec::from_iter((0..shared).chain([block])), 2);
+            plan.push(&[0, 1], cached, &Vec::from_iter((0..shared).chain([block])), 1);
         }
         let wave = |count: usize| Tensor::arange(count as i64, tch::kind::FLOAT_CPU).sin() * 3.0;
         let [keys, values] = [1.0, -0.5].map(|scale| {

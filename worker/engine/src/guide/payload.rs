@@ -10,7 +10,7 @@ use super::spelling::{Path, StringGuard};
 pub enum Payload {
     Free,
     Choice(Path),
-    /// A plain clone shares the lexer, its lock and its limits, which suits only the beams of one request.
+    /// A plain clone shares the lexer, its lock and its limits, which suits only one request's beams and drafts.
     Grammar(Box<Matcher>, StringGuard),
 }
 

@@ -79,7 +79,9 @@ impl TokenStream {
         let unplanned = (self.generation.ending.max_tokens - self.generated(scheduler)).saturating_sub(1);
         let limit = scheduler.room_for_drafts().min(unplanned).min(LONGEST_DRAFT);
         if limit > 0 && self.ending.is_none() && self.generation.sampling.mirostat.is_none() {
-            let draft = self.drafter.draft(scheduler.get(self.sequence).tokens(), limit);
+            let mut draft = self.drafter.draft(scheduler.get(self.sequence).tokens(), limit);
+            let ends = |token: &TokenId| self.generation.ending.final_tokens().any(|last| last == *token);
+            draft.truncate(draft.iter().position(ends).unwrap_or(limit));
             scheduler.propose(self.sequence, draft);
         }
     }

@@ -50,7 +50,7 @@ impl CacheSize {
 pub struct BlockPool {
     /// How far the layers that use it see.
     pub window: Option<usize>,
-    capacity: usize,
+    pub capacity: usize,
     /// The blocks that were ever used. The rest of the cache has not been touched, and costs no memory.
     blocks: Vec<Block>,
     empty: Vec<BlockId>,

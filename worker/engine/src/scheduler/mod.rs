@@ -124,8 +124,8 @@ impl Scheduler {
 
     /// Whether the next step should be planned only once the last one's tokens are known.
     pub fn is_speculating(&self) -> bool {
-        self.has_drafted
-            || (self.room_for_drafts() > 0 && self.running.iter().any(|&id| !self.get(id).draft.is_empty()))
+        let has_draft = |id: &SequenceId| !self.get(*id).draft.is_empty() && !self.get(*id).paused;
+        self.has_drafted || (self.room_for_drafts() > 0 && self.running.iter().any(has_draft))
     }
 
     /// Whether an output's logits hold. Those after a draft token do if it was chosen, and nothing was forced after it.
@@ -178,13 +178,16 @@ impl Scheduler {
         self.totals
     }
 
+    /// Its blocks are those of the pool that is nearest to running out.
     pub fn occupancy(&self) -> Occupancy {
+        let spare = |pool: &&BlockPool| (pool.available() << 16) / pool.capacity;
+        let pool = self.pools.iter().rev().min_by_key(spare).expect("there is a full pool");
         Occupancy {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            used_blocks: self.limits.cache.blocks - self.pools[0].available(),
-            cached_blocks: self.pools[0].evictable(),
-            free_blocks: self.pools[0].available() - self.pools[0].evictable(),
+            used_blocks: pool.capacity - pool.available(),
+            cached_blocks: pool.evictable(),
+            free_blocks: pool.available() - pool.evictable(),
         }
     }
 

@@ -42,7 +42,8 @@ impl Scheduler {
         let prefill_tokens = step.plan.tokens.len();
         let decodes =
             self.running.iter().filter(|&id| self.get(*id).pending() == 1 && !step.planned.contains(id));
-        let decodes: Vec<_> = decodes.copied().collect();
+        // Beams fork without being admitted, so more may run than a step has room for. They then take turns.
+        let decodes: Vec<_> = decodes.copied().take(self.limits.max_sequences).collect();
         let mut room = self.limits.cheap_tokens.saturating_sub(prefill_tokens + decodes.len());
         for &id in &decodes {
             let (sequence, pools) = self.with_pools(id);

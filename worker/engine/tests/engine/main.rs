@@ -156,6 +156,13 @@ fn beams_share_their_blocks() {
 }
 
 #[test]
+fn beams_take_turns_when_they_are_more_than_a_step_may_have() {
+    let mut rig = Rig::new(Limits { max_sequences: 3, ..ROOMY }, false);
+    let wide = request(0..20, 9, json!({"use_beam_search": true, "n": 8}));
+    assert_eq!((rig.run(&wide).transcript(), rig.most_chunks.get()), (alone(&wide).transcript(), 3));
+}
+
+#[test]
 fn a_stream_resumes_from_its_tokens_and_mu() {
     let sampling = json!({"seed": 5, "mirostat_mode": 1, "repetition_penalty": 1.2, "presence_penalty": 1, "dry_multiplier": 2});
     let whole_request = request(0..20, 40, sampling);

@@ -42,6 +42,7 @@ pub struct Rig {
     pub engine: Engine,
     pub revision: &'static str,
     computed: Rc<Cell<usize>>,
+    pub most_chunks: Rc<Cell<usize>>,
 }
 
 pub struct Reader {
@@ -72,6 +73,7 @@ impl Rig {
         let model = Simulated::new(limits.cache, overlaps);
         Self {
             computed: model.computed.clone(),
+            most_chunks: model.most_chunks.clone(),
             engine: Engine::new(Box::new(model), limits),
             revision: "first",
         }

@@ -31,12 +31,14 @@ pub struct Simulated {
     logits: Vec<u64>,
     chosen: Vec<TokenId>,
     pub computed: Rc<Cell<usize>>,
+    /// In any one step.
+    pub most_chunks: Rc<Cell<usize>>,
 }
 
 impl Simulated {
     pub fn new(size: CacheSize, overlaps: bool) -> Self {
-        let (cache, windowed, logits, chosen, computed) = Default::default();
-        Self { overlaps, size, cache, windowed, logits, chosen, computed }
+        let (cache, windowed, logits, chosen, computed, most_chunks) = Default::default();
+        Self { overlaps, size, cache, windowed, logits, chosen, computed, most_chunks }
     }
 
     /// Writes the windowed pool as the full one was written. Then every chunk must see the same in both.
@@ -65,6 +67,7 @@ fn hash(value: impl Hash) -> u64 {
 impl Executor for Simulated {
     fn forward(&mut self, plan: &StepPlan) -> Result<()> {
         self.computed.set(self.computed.get() + plan.tokens.len());
+        self.most_chunks.set(self.most_chunks.get().max(plan.chunks.len()));
         let mut tokens = plan.tokens.clone();
         plan.carried.iter().for_each(|carried| tokens[carried.index] = self.chosen[carried.row]);
         for (cache, copies) in [&mut self.cache, &mut self.windowed].into_iter().zip(&plan.copies) {

@@ -10,7 +10,7 @@ use weft_core::model::architecture::{Architecture, Feed, HeadShare, Shard};
 use weft_engine::executor::Sampled;
 
 use self::trial::Trial;
-use super::{Heads, Ops, reference::Reference};
+use super::{Heads, Ops, cuda::MOST_DECODES, reference::Reference};
 use crate::Dtype;
 
 /// It ends inside a block, and inside the small shape's chunks.
@@ -65,11 +65,27 @@ impl Shape {
         }
     }
 
-    /// Between them, these reach every kernel.
-    pub fn of_all_kinds(heads: Heads) -> [Self; 2] {
-        let windowed =
-            Self { window: Some(SHORT_WINDOW), has_sinks: true, experts: FEW_EXPERTS, ..Self::small(heads) };
-        [Self::small(heads), windowed]
+    /// More tokens than any decode step has, for which a GPU multiplies experts in another way.
+    fn long(&self) -> Self {
+        let heads = Heads { query: 1, key: 1, size: 8 };
+        Self {
+            experts: self.experts,
+            inputs: 8,
+            outputs: 8,
+            sequences: vec![(0, MOST_DECODES + 1)],
+            ..Self::small(heads)
+        }
+    }
+
+    /// With their round and long forms, these reach every way through the operations.
+    pub fn of_all_kinds() -> [Self; 4] {
+        let small = |query, key, size| Self::small(Heads { query, key, size });
+        [
+            small(8, 2, 128),
+            Self { window: Some(SHORT_WINDOW), ..small(2, 1, 64) },
+            Self { window: Some(SHORT_WINDOW), has_sinks: true, experts: FEW_EXPERTS, ..small(2, 1, 20) },
+            small(2, 1, 512),
+        ]
     }
 
     /// A shape for each kind of layer that one rank of a model has.
@@ -110,10 +126,10 @@ pub fn require(ops: &impl Ops, dtype: Dtype, shapes: &[Shape]) -> Result<()> {
     }
 }
 
-/// Each kernel's worst result on these shapes, and on their round forms.
+/// Each kernel's worst result on these shapes, and on their round and long forms.
 pub fn survey(ops: &impl Ops, dtype: Dtype, shapes: &[Shape]) -> Result<Vec<Check>> {
-    let mut checks = Vec::new();
-    for shape in shapes.iter().flat_map(|shape| [shape.clone(), shape.round()]) {
+    let (mut checks, long) = (Vec::new(), shapes.iter().find(|shape| shape.experts > 0).map(Shape::long));
+    for shape in shapes.iter().flat_map(|shape| [shape.clone(), shape.round()]).chain(long) {
         compare(ops, dtype, &shape)?.into_iter().for_each(|check| keep_worst(&mut checks, check));
     }
     Ok(checks)

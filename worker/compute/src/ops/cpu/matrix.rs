@@ -73,9 +73,10 @@ impl Matrix {
             (outputs.div_ceil(LANES), multiplier.panel_bytes(inputs.next_multiple_of(2)));
         let mut pages = cpu.weights.borrow_mut().allocate(panels * panel_bytes);
         let packed = Disjoint::new(pages.bytes_mut());
-        // SAFETY: each panel belongs to one task.
-        cpu.pool.run(panels, |panel| {
-            fill(panel * LANES, unsafe { packed.part(panel * panel_bytes, panel_bytes) })
+        cpu.pool.run(panels, |index| {
+            // SAFETY: each panel belongs to one task.
+            let panel = unsafe { packed.part(index * panel_bytes, panel_bytes) };
+            fill(index * LANES, panel);
         });
         Self {
             pages,

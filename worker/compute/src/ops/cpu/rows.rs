@@ -11,8 +11,8 @@ use super::{
 
 /// Row-wise work is handed to other threads in pieces of about so many values. Less isn't worth the trip.
 const VALUES_PER_TASK: usize = 8192;
-/// A forward pass has no more buffers than this alive at once.
-const MAX_SPARE_BUFFERS: usize = 12;
+/// A layer has no more buffers than this alive at once.
+const MAX_SPARE_BUFFERS: usize = 16;
 
 thread_local! {
     /// Buffers are used again, because the allocator would return large ones to the system at every step.

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::{
     Argument::{Int, Null, Read, Write},
-    BUCKETS, Cuda, Device, dimensions,
+    Cuda, Device, MOST_DECODES, dimensions,
     kernels::{ROW_THREADS, WARP, WIDE},
 };
 use crate::ops::{Adjustment, Ops, Routing, reference::TensorBank};
@@ -50,7 +50,7 @@ impl<D: Device> Cuda<D> {
         ];
         self.launch_rows("sort_choices", count, ROW_THREADS, &arguments);
         let mut known_starts = None;
-        if tokens > BUCKETS[BUCKETS.len() - 1] {
+        if tokens > MOST_DECODES {
             let known: Result<_> = self.device.download(&starts).and_then(|wait| wait());
             self.note(known.map(|known| known_starts = Some(known)));
         }

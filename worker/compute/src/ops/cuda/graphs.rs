@@ -12,7 +12,8 @@ use crate::ops::Forward;
 
 /// A batch is padded to the next of these sizes.
 pub const BUCKETS: [usize; 15] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256];
-/// Block tables for four million tokens. A step with more is so long that its launches don't matter.
+pub const MOST_DECODES: usize = BUCKETS[BUCKETS.len() - 1];
+/// Block tables for four million tokens, or two with windows. A step with more is so long that its launches don't matter.
 const BUFFER_WORDS: usize = 1 << 18;
 
 pub struct Captured<D: Device> {

@@ -28,7 +28,7 @@ use self::{
 pub use self::{
     batch::FLASH_KEYS,
     device::{Argument, Device, Download, Launch, Spans},
-    graphs::BUCKETS,
+    graphs::{BUCKETS, MOST_DECODES},
 };
 use super::{
     Adjustment, Expert, Forward, GELU, Heads, Ops, Routing, Scoring,
@@ -177,9 +177,11 @@ impl<D: Device> Ops for Cuda<D> {
             self.upload(plan, captured.rows, false, &captured.buffer, collective)?;
             Some(captured.replay(&self.device, plan)?)
         } else {
-            let rows = plan.tokens.len();
-            let buffer = self.device.empty(&[Batch::most_words(plan, rows, true) as i64], Kind::Int);
-            forward(&self.upload(plan, rows, true, &buffer, collective)?)?
+            // Flash attention copies whole contexts, which a few draft tokens would not repay.
+            let has_prompts = !batch::is_decode(plan) || plan.tokens.len() > MOST_DECODES;
+            let (rows, flash) = (plan.tokens.len(), has_prompts && self.plain.dtype != Dtype::F32);
+            let buffer = self.device.empty(&[Batch::most_words(plan, rows, flash) as i64], Kind::Int);
+            forward(&self.upload(plan, rows, flash, &buffer, collective)?)?
         };
         self.failure().map(|()| logits)
     }
