@@ -172,7 +172,8 @@ impl Attention<'_> {
             vectors.row_mut(index).copy_from_slice(&self.qkv.row(query.row)[query.head * size..][..size]);
         }
 
-        let mut scores = Rows::new(queries.len(), task.pages * LANES);
+        // An odd number of lines to a row keeps the rows out of each other's cache sets.
+        let mut scores = Rows::new(queries.len(), (task.pages | 1) * LANES);
         let operand = self.multiplier.operand(vectors.values(), vectors.stride());
         for Stretch { queries, first, pages } in &stretches {
             let keys =

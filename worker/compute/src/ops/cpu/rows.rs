@@ -30,17 +30,10 @@ pub struct Rows {
     width: usize,
 }
 
-/// An odd number keeps the rows of a tile out of each other's cache sets. At a round width, such as 1,536,
-/// a product is otherwise a third slower.
-#[inline(always)]
-fn lines_per_row(width: usize) -> usize {
-    width.div_ceil(LANES) | 1
-}
-
 impl Rows {
     /// Rows of unspecified values.
     pub fn new(count: usize, width: usize) -> Self {
-        let needed = count * lines_per_row(width);
+        let needed = count * width.div_ceil(LANES);
         let spare = SPARE.with_borrow_mut(|spare| {
             let fitting = spare.partition_point(|buffer| buffer.len() < needed);
             (fitting < spare.len()).then(|| spare.remove(fitting))
@@ -86,7 +79,7 @@ impl Rows {
     /// The distance between rows.
     #[inline(always)]
     pub fn stride(&self) -> usize {
-        lines_per_row(self.width) * LANES
+        self.width.next_multiple_of(LANES)
     }
 
     #[inline(always)]
