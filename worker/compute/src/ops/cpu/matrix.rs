@@ -19,8 +19,10 @@ use super::{
 const ROW_BLOCK_BYTES: usize = 192 << 10;
 /// With fewer tiles than this to a panel, reading the panel again for each block would cost more than it saves.
 const FEWEST_TILES_PER_BLOCK: usize = 4;
-/// Several tasks for each thread let the others make up for one that is held back.
-const TASKS_PER_THREAD: usize = 12;
+/// Threads finish half a task apart, so tasks should be short. But one that waits for memory has to be
+/// long to keep it streaming.
+const TASKS_PER_THREAD: usize = 48;
+const STREAMING_TASKS_PER_THREAD: usize = 6;
 
 pub struct Matrix {
     /// One panel for each 16 outputs. Outputs and depths beyond the real ones are zero.
@@ -119,10 +121,9 @@ pub fn apply<'a>(cpu: &Cpu, input: &Rows, spans: impl Iterator<Item = (&'a Matri
     let padded = (depth != input.width()).then(|| zero_padded(input));
     let operand = multiplier.operand(padded.as_ref().unwrap_or(input).values(), input.stride());
     let panels = outputs.div_ceil(LANES);
-    let panels_per_task = (panels * blocks.len())
-        .div_ceil(TASKS_PER_THREAD * cpu.pool.threads())
-        .min(panels)
-        .next_multiple_of(2);
+    let is_streaming = input.count() <= blocks.len() * multiplier.tile_rows;
+    let tasks = cpu.pool.threads() * if is_streaming { STREAMING_TASKS_PER_THREAD } else { TASKS_PER_THREAD };
+    let panels_per_task = (panels * blocks.len()).div_ceil(tasks).min(panels).next_multiple_of(2);
     let groups = panels.div_ceil(panels_per_task);
 
     let mut output = Rows::new(input.count(), outputs);

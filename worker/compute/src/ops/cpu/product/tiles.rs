@@ -107,7 +107,10 @@ pub unsafe fn compute<A: Arithmetic, const ROWS: usize, const PANELS: usize>(pro
     for (index, &segment) in panels.segment_offsets.iter().enumerate() {
         let (fetched, fetched_segment) = match panels.segment_offsets.get(index + SEGMENTS_AHEAD) {
             Some(&later) => (own, later),
-            None => (next, panels.segment_offsets[(index + SEGMENTS_AHEAD) % panels.segment_offsets.len()]),
+            None => (
+                next,
+                panels.segment_offsets[(index + SEGMENTS_AHEAD - panels.segment_offsets.len()).min(index)],
+            ),
         };
         let mut reading = base.wrapping_add(segment);
         let mut fetching = base.wrapping_add(fetched_segment + tile.turn * pairs * tile.fetch_step);
