@@ -1,7 +1,7 @@
 //! The workloads, and their prompts.
 
 use clap::ValueEnum;
-use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
+use rand::{rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use weft_proto::v1::{Ending, GenerateRequest, Sampling, Structure};
 
@@ -77,7 +77,8 @@ impl Shape {
     ) -> GenerateRequest {
         let text = words(input_tokens, random);
         let mut generate = GenerateRequest {
-            sampling: Some(Sampling { seed: Some(random.random_range(0..1 << 31)), ..self.sampling.clone() }),
+            // With no seed: vLLM's CPU engine dies when a seeded prompt is split over steps.
+            sampling: Some(self.sampling.clone()),
             ending: Some(Ending {
                 max_tokens: Some(output_tokens as u32),
                 ignore_eos: self.schema.is_none(),

@@ -8,14 +8,20 @@ fn main() {
 
     const BYTES: usize = 512 << 20;
     const ROUNDS: usize = 50_000_000;
+    /// A core reads several streams faster than one.
+    const STREAMS: usize = 4;
     const CHAINS: usize = 12;
 
     #[target_feature(enable = "avx2")]
     fn read(lines: &[[__m256i; 2]]) {
         let mut sum = _mm256_setzero_si256();
-        for line in lines {
-            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_byte_add(4096).cast());
-            sum = _mm256_add_epi32(sum, _mm256_add_epi32(line[0], line[1]));
+        let length = lines.len() / STREAMS;
+        for index in 0..length {
+            for stream in 0..STREAMS {
+                let line = &lines[stream * length + index];
+                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_byte_add(4096).cast());
+                sum = _mm256_add_epi32(sum, _mm256_add_epi32(line[0], line[1]));
+            }
         }
         black_box(sum);
     }

@@ -38,12 +38,13 @@ pub fn pack_panel(blocks: &[u8], scales: &[u8], panel: &mut [u8]) {
 /// The processor must have AVX2, and the product's pointers must be valid.
 pub(super) unsafe fn multiply(product: &Product) {
     let offsets = product.panels.offsets;
-    // One row takes two panels, so that enough sums are in flight to hide latency.
-    let at_once = if product.row_count == 1 { 2 } else { 1 };
+    // One or two rows take two panels, so that enough sums are in flight to hide latency.
+    let at_once = if product.row_count <= 2 { 2 } else { 1 };
     for (index, panels) in offsets.chunks(at_once).enumerate() {
         for first_row in (0..product.row_count).step_by(TILE_ROWS) {
             let kernel = match (panels.len(), product.row_count - first_row) {
-                (2, _) => tile::<1, 4>,
+                (2, 1) => tile::<1, 4>,
+                (2, _) => tile::<2, 4>,
                 (_, 1) => tile::<1, 2>,
                 (_, 2) => tile::<2, 2>,
                 (_, 3) => tile::<3, 2>,
