@@ -99,11 +99,11 @@ def test_the_bundle_passes_on_the_cpu_without_the_libtorch_it_was_built_with(bun
     result, stages, speeds = run_script(bundle, "--device=cpu")
     assert result.returncode == 0, result.stdout + result.stderr
     assert [stage for stage, outcome in stages.items() if outcome != "ok"] == ["NCCL group", "two ranks over NCCL"]
-    assert len(stages) == 12 and len(speeds) == 4 and not any("-" in row for row in speeds), result.stdout
+    assert len(stages) == 13 and len(speeds) == 4 and not any("-" in row for row in speeds), result.stdout
 
 
 def test_the_script_goes_on_after_failed_stages_and_past_its_deadline(bundle):
     result, stages, speeds = run_script(bundle, "--seconds=1")
     assert result.returncode == 1
     assert stages.pop("two ranks over NCCL") == "skipped" and set(stages.values()) == {"FAILED"}
-    assert len(stages) == 13 and len(speeds) == 12
+    assert len(stages) == 14 and len(speeds) == 12

@@ -13,6 +13,11 @@ pub mod telemetry;
 /// An index into a model's vocabulary.
 pub type TokenId = u32;
 
+/// An environment variable. An empty one counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 /// The folder in which the user's programs keep their caches.
 pub fn cache_home() -> std::path::PathBuf {
     let configured = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());

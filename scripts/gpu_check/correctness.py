@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import families
 import torch
 import transformers
 from report import Skipped, require
@@ -32,6 +33,7 @@ class Correctness:
             "doctor": self.doctor,
             **{f"logits, {dtype}": functools.partial(self.logits, dtype) for dtype in TOLERANCE},
             "logits, reference kernels": lambda: self.logits("f32", "--kernels=reference"),
+            "logits, every family": self.every_family,
             "graph against eager": self.graph_against_eager,
             "NCCL group": self.nccl_group,
             "two ranks through memory": lambda: self.logits("f32", "--tp=2", "--share-gpu"),
@@ -72,17 +74,27 @@ class Correctness:
 
     def logits(self, dtype: str, *flags: str) -> str:
         with self.serve(f"--dtype={dtype}", *flags) as server:
-            error = self.largest_error(server)
+            error = self.largest_error(server, self.oracle, PROMPTS)
         return require(error <= TOLERANCE[dtype], f"off by {error:.1e}, of {TOLERANCE[dtype]} allowed")
 
-    def largest_error(self, server: Server) -> float:
+    def every_family(self) -> str:
+        """In f32, where rounding changes no choice of experts. The longest prompt goes in one step."""
+        prompts, errors = [[token % families.SHARED["vocab_size"] for token in prompt] for prompt in PROMPTS], {}
+        for name in families.FAMILIES:
+            folder = families.write(name, self.folder.with_name(name))
+            with self.weft.serve(folder, "--dtype=f32", "--kv-cache=64MiB") as server:
+                errors[name] = self.largest_error(server, families.oracle(folder), prompts)
+        wrong = {name: f"{error:.1e}" for name, error in errors.items() if not error <= TOLERANCE["f32"]}
+        return require(not wrong, f"off by {wrong or f'{max(errors.values()):.1e}'}")
+
+    def largest_error(self, server: Server, oracle: Any, prompts: list[list[int]]) -> float:
         """Over the logprobs of prompts and of sampled replies, so over prefill and decode."""
-        choices = server.complete(PROMPTS, max_tokens=REPLY_TOKENS, echo=True, logprobs=0, temperature=1, seed=1)
+        choices = server.complete(prompts, max_tokens=REPLY_TOKENS, echo=True, logprobs=0, temperature=1, seed=1)
         errors = []
-        for prompt, choice in zip(PROMPTS, choices, strict=True):
+        for prompt, choice in zip(prompts, choices, strict=True):
             tokens = torch.tensor(prompt + choice["token_ids"][-REPLY_TOKENS:])
             with torch.no_grad():
-                logprobs = self.oracle(tokens[None]).logits[0, :-1].log_softmax(-1)
+                logprobs = oracle(tokens[None]).logits[0, :-1].log_softmax(-1)
             expected = logprobs.gather(1, tokens[1:, None])[:, 0]
             errors.append(torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - expected)
         return float(torch.cat(errors).abs().max())

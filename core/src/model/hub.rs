@@ -4,7 +4,7 @@
 //! answer without it, and from 1.0 it builds a Xet client and a second TLS library.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,6 +15,7 @@ use reqwest::{Client, Method, Response, StatusCode, header::RANGE, redirect::Pol
 use tokio::io::AsyncWriteExt;
 
 use super::{read_text, source::CONFIG};
+use crate::variable;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const PROGRESS: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
@@ -43,7 +44,6 @@ impl Repository {
             id.split('/').count() <= 2 && id.split('/').all(is_name),
             "there is no folder {id:?}, and it is not a Hugging Face id like owner/name"
         );
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let home = variable("HF_HOME").map_or_else(|| crate::cache_home().join("huggingface"), PathBuf::from);
         let cache = variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from);
         Ok(Self {

@@ -13,7 +13,7 @@ use opentelemetry_otlp::{
 use tonic::transport::{ClientTlsConfig, Identity};
 
 use super::http_client::HttpClient;
-use crate::{model::read_text, security};
+use crate::{model::read_text, security, variable};
 
 pub fn spans() -> Result<Option<SpanExporter>> {
     let builder = SpanExporter::builder();
@@ -37,11 +37,6 @@ pub fn metrics() -> Result<Option<MetricExporter>> {
         }
     };
     Ok(Some(exporter.context("cannot export metrics")?))
-}
-
-/// An empty variable counts as unset.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 enum Transport {

@@ -91,9 +91,7 @@ fn resource(service: &'static str) -> Resource {
     Resource::builder_empty()
         .with_attributes(defaults)
         .with_detectors(&[Box::new(TelemetryResourceDetector), Box::new(EnvResourceDetector::new())])
-        .with_attributes(
-            export::variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)),
-        )
+        .with_attributes(crate::variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
         .build()
 }
 

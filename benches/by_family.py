@@ -23,7 +23,7 @@ def shortened(config: dict[str, Any], layers: int) -> dict[str, Any]:
     """The head shrinks with the depth, so that it keeps its share of the step."""
     text = config.get("text_config", config)
     text["vocab_size"] = text.get("vocab_size", 262_208) * layers // text["num_hidden_layers"]
-    text["num_hidden_layers"] = layers
+    text["num_hidden_layers"], text["pad_token_id"] = layers, None
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][:layers]
     return config
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--gigaflops", type=float, required=True)
     parser.add_argument("--layers", type=int, default=6)
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
 
     rows, baseline = [], dict[int, float]()
     for published in options.configs:

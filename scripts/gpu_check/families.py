@@ -1,13 +1,17 @@
-"""Tiny seeded checkpoints of every family, written by `transformers`. `python tests/families.py DIR` keeps them."""
+"""Tiny seeded checkpoints of every family, written by `transformers`. Run it with a folder to keep them there."""
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+Fields = dict[str, Any]
 
 WINDOW = 24
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"]
@@ -50,31 +54,31 @@ GEMMA4_SMALL = {
     "use_double_wide_mlp": True,
 }
 QWEN3_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 28, "mlp_only_layers": [1]}
-GPT_OSS = {**MIXED, "head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+GPT_OSS: Fields = {**MIXED, "head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 GPT_OSS["rope_parameters"] = {**YARN, "truncate": False}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def text_model(model_type, fields):
+def text_model(model_type: str, fields: Fields) -> Any:
     config = transformers.AutoConfig.for_model(model_type, **{**SHARED, **fields})
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def multimodal(model_type, fields, **others):
+def multimodal(model_type: str, fields: Fields, **others: Fields) -> Any:
     config = transformers.AutoConfig.for_model(model_type, text_config={**SHARED, **fields}, **others)
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
-def respell(folder, change):
+def respell(folder: Path, change: Callable[[Fields], None]) -> None:
     config = json.loads((folder / "config.json").read_text())
     change(config)
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def as_gemma3_was_published(folder):
+def as_gemma3_was_published(folder: Path) -> None:
     """The text model's own fields in their old spellings, and none that has its default."""
 
-    def change(config):
+    def change(config: Fields) -> None:
         own = {**SHARED, **GEMMA3, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
         config["text_config"] = {"model_type": "gemma3_text", **own}
         del config["text_config"]["layer_types"]
@@ -82,11 +86,11 @@ def as_gemma3_was_published(folder):
     respell(folder, change)
 
 
-def as_gemma4_was_published(folder):
+def as_gemma4_was_published(folder: Path) -> None:
     respell(folder, lambda config: config.update(text_config={"model_type": "gemma4_text", **SHARED, **GEMMA4_EXPERTS}))
 
 
-def with_mxfp4_experts(folder):
+def with_mxfp4_experts(folder: Path) -> None:
     """Random blocks in place of the experts. The oracle gets what `transformers` unpacks from them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -110,7 +114,7 @@ PIXTRAL = {**VISION, "model_type": "pixtral", "head_dim": 8}
 LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}}
 QWEN2 = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "tie_word_embeddings": True}
 # For each: how to build it, how to save it, and what to do to the files then.
-FAMILIES = {
+FAMILIES: dict[str, tuple[Callable[[], Any], Fields, Callable[[Path], None] | None]] = {
     "llama": (lambda: text_model("llama", {"attention_bias": True, "mlp_bias": True}), {}, None),
     "mistral": (lambda: text_model("mistral", {"sliding_window": WINDOW}).half(), {}, None),
     "mistral-multimodal": (lambda: multimodal("mistral3", {"model_type": "mistral"}, vision_config=PIXTRAL), {}, None),
@@ -132,7 +136,7 @@ FAMILIES = {
 }
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder: Path) -> None:
     """In SentencePiece's style: a mark for the space, and a token for each byte of what has no piece."""
     spellings = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)] + PIECES
     vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
@@ -147,7 +151,7 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<bos>", "eos_token": "<eos>"}))
 
 
-def write(name, folder):
+def write(name: str, folder: Path) -> Path:
     """Every tensor is random, norms and biases too, so that none can be skipped unnoticed."""
     build, saving, finish = FAMILIES[name]
     torch.manual_seed(1)
@@ -166,7 +170,7 @@ def write(name, folder):
     return folder
 
 
-def oracle(folder):
+def oracle(folder: Path) -> Any:
     """The model in f32, as `transformers` reads it from the files."""
     folder = folder / "oracle" if (folder / "oracle").exists() else folder
     is_multimodal = "text_config" in (folder / "config.json").read_text()
