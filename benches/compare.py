@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from servers import Server, print_table, serving, weft_serve
 
 WORKLOADS = ["single", "batch", "shared", "json", "prefill"]
+MOST_JSON_TOKENS = 16 * 128
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     first_token: float = 0
     mebibytes: float = 0
+
+    def seconds_at_most(self, workload: str) -> float:
+        """What the workload could take at this rate. Only in json does the number of tokens depend on the server."""
+        return MOST_JSON_TOKENS / self.rates[workload] if workload == "json" else self.seconds[workload]
 
     def cell(self, workload: str) -> str:
         rate = self.rates[workload]
@@ -44,9 +49,10 @@ def measure(command: str, options: argparse.Namespace, own: Result | None = None
     result = Result()
     while len(result.rates) < len(WORKLOADS):
         with serving(command) as server:
-            result.first_token = result.first_token or seconds_to_first_token(server)
+            if not result.first_token:
+                result.first_token, result.mebibytes = seconds_to_first_token(server), server.peak_mebibytes()
             for workload in WORKLOADS[len(result.rates) :]:
-                limit = ["--time-limit", own.seconds[workload] * options.patience] if own else []
+                limit = ["--time-limit", own.seconds_at_most(workload) * options.patience] if own else []
                 try:
                     summary = server.bench(
                         "--workload", workload, "--seed", options.seed, "--runs", options.runs, *limit
@@ -56,12 +62,12 @@ def measure(command: str, options: argparse.Namespace, own: Result | None = None
                     is_cut_off = "--time-limit" in failure.stderr
                     result.rates[workload] = own.rates[workload] / options.patience if own and is_cut_off else 0
                     if is_cut_off:
+                        # A request that is answered has outwaited the abandoned ones.
+                        seconds_to_first_token(server)
                         continue
                     break
                 print(command, summary, file=sys.stderr)
                 result.rates[workload], result.seconds[workload] = summary["tokens_per_second"], summary["seconds"]
-            else:
-                result.mebibytes = server.peak_mebibytes()
     return result
 
 
@@ -76,7 +82,9 @@ def report(size: str, own: Result, peers: dict[str, Result]) -> None:
         [f"{size}, tokens a second", *WORKLOADS, "Start to first token"], [*rows, ["Over the better peer", *cells, ""]]
     )
     mean = statistics.geometric_mean(ratios.values())
-    print(f"Geometric mean: {mean:.2f}x. Weft's peak resident memory: {own.mebibytes:.0f} MiB.\n", flush=True)
+    print(
+        f"Geometric mean: {mean:.2f}x. Weft's peak memory up to its first token: {own.mebibytes:.0f} MiB.\n", flush=True
+    )
 
 
 def draw(path: str, results: dict[str, dict[str, Result]]) -> None:
@@ -102,7 +110,7 @@ def main() -> None:
     parser.add_argument("--threads", default="2")
     parser.add_argument("--runs", default="3")
     parser.add_argument("--seed", default="1")
-    parser.add_argument("--patience", type=float, default=5, help="a peer so many times slower is cut off")
+    parser.add_argument("--patience", type=float, default=4, help="a peer so many times slower is cut off")
     parser.add_argument("--chart", metavar="PNG")
     options = parser.parse_args()
 
