@@ -49,15 +49,6 @@ pub fn available_on_host() -> Result<u64> {
     Ok(system.available_memory().min(limit))
 }
 
-/// Gives the system what loading has freed. glibc would keep it, and it is tens of megabytes.
-pub fn return_freed() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only touches memory that is not allocated.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 /// What a step needs on a GPU besides weights and cache, and a quarter more for the allocator's gaps.
 pub fn gpu_workspace(model: &Architecture, dtype: Dtype) -> u64 {
     let heads = model.layers.iter().map(|layer| layer.attention.heads);

@@ -23,7 +23,7 @@ use self::{cpus::Cpus, gpus::Gpus};
 use crate::{
     Dtype,
     gpu::{self, Discovery},
-    memory::{self, Room, Sizing},
+    memory::{Room, Sizing},
     model::Checkpoint,
     ops::Ops,
     parallel::{Abort, Blueprint, Group, Seat, Shard},
@@ -96,12 +96,10 @@ impl Backend {
         model.check_ranks(ranks)?;
         let dtype = self.options.dtype.or(model.dtype);
         let order = Order { files, assignment, model, dtype, ranks, kv_cache: self.options.kv_cache };
-        let loaded = match &self.devices {
+        match &self.devices {
             Devices::Cpus(cpus) => cpus.load(order),
             Devices::Gpus(gpus) => gpus.load(worker, order),
-        };
-        memory::return_freed();
-        loaded
+        }
     }
 }
 
