@@ -26,6 +26,8 @@ pub struct Metadata {
     /// The sampling defaults of `generation_config.json`.
     pub recommended: Sampling,
     pub chat_template: Option<String>,
+    /// The template for requests with tools, if the checkpoint has a separate one.
+    pub tool_use_template: Option<String>,
     /// `bos_token` and its like, which templates use as variables.
     pub named_tokens: BTreeMap<String, String>,
 }
@@ -84,6 +86,10 @@ impl Metadata {
         }
         eos_tokens.extend(named_tokens.get("eos_token").and_then(|text| tokenizer.token_id(text)));
 
+        let listed_tool_use = tokenizer_config.get("chat_template").and_then(|entry| {
+            let named = entry.as_array()?.iter().find(|template| template["name"] == "tool_use")?;
+            named["template"].as_str().map(String::from)
+        });
         let template_file = files.path(CHAT_TEMPLATE);
         let chat_template = if template_file.exists() {
             Some(read_text(&template_file)?)
@@ -93,6 +99,7 @@ impl Metadata {
                 .iter()
                 .find_map(|file| default_template(file.get("chat_template")?))
         };
+        let tool_use_template = listed_tool_use.filter(|_| !template_file.exists());
         let used = TURN_ENDS
             .iter()
             .filter(|end| chat_template.as_ref().is_none_or(|template| template.contains(**end)));
@@ -103,6 +110,7 @@ impl Metadata {
             eos_tokens: eos_tokens.into_iter().collect(),
             recommended,
             chat_template,
+            tool_use_template,
             named_tokens,
         })
     }

@@ -49,9 +49,7 @@ impl ChatTemplate {
         }
         // Jinja reads every kind of line ending as a newline.
         let source = source.replace("\r\n", "\n");
-        environment
-            .add_template_owned(NAME, source.clone())
-            .context("cannot understand the chat template")?;
+        compile(&mut environment, source.clone()).context("cannot understand the chat template")?;
         let mut template = Self { environment, source, roles_with_parts: Vec::new() };
         template.roles_with_parts =
             PROBED_ROLES.into_iter().filter(|role| template.probe_parts(role)).collect();
@@ -84,6 +82,20 @@ impl ChatTemplate {
         let rendered =
             self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables)));
         rendered.map_err(|error| error.detail().map_or_else(|| error.to_string(), String::from))
+    }
+}
+
+/// `transformers` adds a `{% generation %}` block, which marks the assistant's tokens for training. It renders
+/// its body in a scope of its own, as `{% with %}` does. The parser finds the tags, so that the same words in a
+/// string or a comment are left alone.
+fn compile(environment: &mut Environment<'static>, mut source: String) -> Result<(), Error> {
+    loop {
+        let Err(error) = environment.add_template_owned(NAME, source.clone()) else { return Ok(()) };
+        match (error.detail(), error.range()) {
+            (Some("unknown statement generation"), Some(tag)) => source.replace_range(tag, "with"),
+            (Some("unknown statement endgeneration"), Some(tag)) => source.replace_range(tag, "endwith"),
+            _ => return Err(error),
+        }
     }
 }
 
