@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, builder::FalseyValueParser};
-use weft_core::telemetry::Telemetry;
+use weft_core::{security::hide_stray_secret, telemetry::Telemetry};
 
 use self::logging::Logging;
 
@@ -74,7 +74,10 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let matches = with_variables(Arguments::command()).get_matches();
+    let matches = with_variables(Arguments::command()).try_get_matches().unwrap_or_else(|error| {
+        let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+        hide_stray_secret(error, &Arguments::command(), &words).exit()
+    });
     let Arguments { command, logging } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match logging.start().and_then(|()| run(command)) {

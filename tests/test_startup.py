@@ -1,15 +1,10 @@
-"""Getting a model, and each way in which that can fail."""
+"""Starting a model from a folder, and each way in which that can fail."""
 
-import hashlib
-import http.server
 import json
 import socket
-import threading
 
 import pytest
-from harness import Server, refusal
-
-COMMIT = "c0ffee" * 6 + "abcd"
+from harness import refusal
 
 
 @pytest.fixture
@@ -22,55 +17,6 @@ def folder(tmp_path, smol_folder):
 def replace(path, content):
     path.unlink()
     path.write_bytes(content)
-
-
-@pytest.fixture
-def hub(smol_folder, tmp_path):
-    """A Hub on loopback with one gated model. It yields the environment that points Weft at it."""
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            file = smol_folder / self.path.rsplit("/", 1)[1]
-            if not self.path.startswith("/owner/gated/") or not file.exists():
-                return self.send_error(404)
-            if self.headers["Authorization"] != "Bearer secret":
-                return self.send_error(401)
-            start = int((self.headers["Range"] or "bytes=0-").removeprefix("bytes=").removesuffix("-"))
-            self.send_response(206 if start else 200)
-            self.send_header("ETag", f'"{hashlib.sha1(file.name.encode()).hexdigest()}"')
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("Content-Length", file.stat().st_size - start)
-            self.end_headers()
-            return file, start
-
-        def do_GET(self):
-            file, start = self.do_HEAD()
-            # The weights' first download breaks off.
-            is_cut = file.suffix == ".safetensors" and not start
-            self.wfile.write(file.read_bytes()[start : 10**6 if is_cut else None])
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": "", "HF_TOKEN": ""}
-        server.shutdown()
-
-
-def test_a_missing_model(hub):
-    assert "has no such model" in refusal("owner/absent", env=hub)
-    assert 'no folder "./absent"' in refusal("./absent", env=hub)
-
-
-def test_a_gated_model_needs_a_token_resumes_its_download_and_then_needs_no_hub(hub):
-    assert "set HF_TOKEN" in refusal("owner/gated", env=hub)
-    signed_in = {**hub, "HF_TOKEN": "secret"}
-    assert "cannot download model.safetensors" in refusal("owner/gated", env=signed_in)
-    for env in [signed_in, hub]:
-        with Server(model="owner/gated", env=env) as server:
-            assert server.complete("1, 2, 3, 4,", temperature=0)["text"].startswith(" 5")
 
 
 def test_truncated_weights(folder):

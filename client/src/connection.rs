@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
-use weft_core::security::{self, Presenting, Secret};
+use weft_core::security::{self, Presenting, Secret, Unquoted, grpc_address};
 use weft_proto::v1::{Ending, GenerateRequest, Priority, Sampling, inference_client::InferenceClient};
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:50051";
@@ -19,7 +19,7 @@ pub type Client = InferenceClient<InterceptedService<Channel, Presenting>>;
 #[derive(Debug, clap::Args)]
 pub struct Credentials {
     /// Sent as a bearer token.
-    #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = Secret::new)]
+    #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = Unquoted(Secret::new))]
     pub api_key: Option<Secret>,
     /// The authority that signed the server's certificate, for an https URL [default: the system's]
     #[arg(long, value_name = "PEM")]
@@ -30,7 +30,7 @@ pub struct Credentials {
 #[derive(Debug, clap::Args)]
 pub struct RequestOptions {
     /// The router's gRPC address.
-    #[arg(long, default_value = DEFAULT_URL)]
+    #[arg(long, default_value = DEFAULT_URL, hide_env_values = true, value_parser = Unquoted(grpc_address))]
     pub url: String,
     #[command(flatten)]
     pub credentials: Credentials,

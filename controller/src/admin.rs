@@ -109,7 +109,7 @@ impl Admin for AdminService {
         } else {
             at_commit(model, revision, random_weights).map_err(refuse("revision"))?
         };
-        let weight_bytes = source.weight_bytes().await.map_err(refuse("model"))?;
+        let weight_bytes = source.inspect(tensor_parallel).await.map_err(refuse("model"))?;
         let spec = ModelSpec { source, replicas, tensor_parallel, weight_bytes, selector, blocked_phrases };
         self.change(&[], &[Write::put(Key::Model(&name), &spec)]).await
     }

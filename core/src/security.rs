@@ -1,7 +1,9 @@
 //! Credentials and TLS.
 
+mod arguments;
+mod secret;
+
 use std::{
-    fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
@@ -13,23 +15,23 @@ use tokio_rustls::{
     rustls::{
         ServerConfig,
         crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+        pki_types::{CertificateDer, pem::PemObject},
     },
 };
 use tonic::{
     Request, Status,
-    metadata::{AsciiMetadataValue, MetadataMap},
+    metadata::MetadataMap,
     service::Interceptor,
-    transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig},
+    transport::{Certificate, ClientTlsConfig, Endpoint, Server, ServerTlsConfig},
 };
 
+pub use self::{
+    arguments::{Unquoted, grpc_address, hide_stray_secret},
+    secret::{PrivateKey, Secret, SecretList, SecretUrl},
+};
 use crate::model::read_text;
 
 pub const AUTHORIZATION: &str = "authorization";
-
-/// A bearer token. It never shows in a log.
-#[derive(Clone)]
-pub struct Secret(AsciiMetadataValue);
 
 /// Adds a secret to outgoing calls.
 #[derive(Clone)]
@@ -47,7 +49,7 @@ pub struct ServerTls {
     #[arg(long, value_name = "PEM", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
     /// Its private key.
-    #[arg(long, value_name = "PEM", requires = "tls_cert")]
+    #[arg(long, value_name = "PEM", requires = "tls_cert", hide_env_values = true)]
     pub tls_key: Option<PathBuf>,
 }
 
@@ -56,39 +58,11 @@ pub struct ServerTls {
 #[command(next_help_heading = "Security")]
 pub struct ClusterAccess {
     /// The secret that routers, workers, controllers and operators share.
-    #[arg(long, value_name = "SECRET", hide_env_values = true, value_parser = Secret::new)]
+    #[arg(long, value_name = "SECRET", hide_env_values = true, value_parser = Unquoted(Secret::new))]
     pub cluster_token: Option<Secret>,
     /// The authority that signed the other roles' certificates [default: the system's]
     #[arg(long, value_name = "PEM")]
     pub tls_ca: Option<PathBuf>,
-}
-
-impl Secret {
-    pub fn new(text: &str) -> Result<Self> {
-        // A secret that was read from a file usually ends in a newline.
-        let text = text.trim();
-        ensure!(
-            !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
-            "a secret must be ASCII without spaces"
-        );
-        let mut header: AsciiMetadataValue = format!("Bearer {text}").parse()?;
-        header.set_sensitive(true);
-        Ok(Self(header))
-    }
-
-    pub fn random() -> Self {
-        Self::new(&format!("{:032x}", rand::random::<u128>())).expect("digits are ASCII")
-    }
-
-    pub fn header(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("(secret)")
-    }
 }
 
 /// Stands for the secret in an Authorization header. Digests are compared in constant time.
@@ -104,8 +78,8 @@ pub fn presented(metadata: &MetadataMap) -> &[u8] {
 
 impl Interceptor for Presenting {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(Secret(header)) = &self.0 {
-            request.metadata_mut().insert(AUTHORIZATION, header.clone());
+        if let Some(secret) = &self.0 {
+            request.metadata_mut().insert(AUTHORIZATION, secret.metadata());
         }
         Ok(request)
     }
@@ -127,7 +101,7 @@ impl ClusterAccess {
     pub fn token_check(&self) -> Option<u16> {
         self.cluster_token
             .as_ref()
-            .map(|secret| u16::from_le_bytes(digest(secret.header()).as_bytes().as_chunks().0[0]))
+            .map(|secret| u16::from_le_bytes(secret.digest().as_bytes().as_chunks().0[0]))
     }
 
     /// The guard for an internal service, which only loopback may do without.
@@ -137,7 +111,7 @@ impl ClusterAccess {
             "--host {} can be reached from other machines, so it needs --cluster-token",
             listening.ip()
         );
-        Ok(Demanding(self.cluster_token.as_ref().map(|secret| digest(secret.header()))))
+        Ok(Demanding(self.cluster_token.as_ref().map(Secret::digest)))
     }
 }
 
@@ -146,14 +120,17 @@ impl ServerTls {
         if self.tls_cert.is_some() { "https" } else { "http" }
     }
 
-    fn pems(&self) -> Result<Option<(String, String)>> {
-        let paths = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
-        paths.map(|(certificate, key)| Ok((read_text(certificate)?, read_text(key)?))).transpose()
+    /// The certificate chain and its key.
+    fn pems(&self) -> Result<Option<(String, PrivateKey)>> {
+        let Some((certificate, key)) = self.tls_cert.as_deref().zip(self.tls_key.as_deref()) else {
+            return Ok(None);
+        };
+        Ok(Some((read_certificates(certificate)?, PrivateKey::read(key, "--tls-key")?)))
     }
 
     pub fn grpc_server(&self) -> Result<Server> {
         let Some((certificate, key)) = self.pems()? else { return Ok(Server::builder()) };
-        let config = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
+        let config = ServerTlsConfig::new().identity(key.grpc_identity(&certificate));
         Server::builder().tls_config(config).context(UNUSABLE_IDENTITY)
     }
 
@@ -162,15 +139,14 @@ impl ServerTls {
         reason = "tonic is built on ring, and the alternative is a second cryptography library"
     )]
     pub fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
-        let build = |(certificate, key): (String, String)| {
+        let build = |(certificate, key): (String, PrivateKey)| {
             let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>()?;
-            let key = PrivateKeyDer::from_pem_slice(key.as_bytes())?;
             anyhow::Ok(
                 Arc::new(
                     ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
                         .with_safe_default_protocol_versions()?
                         .with_no_client_auth()
-                        .with_single_cert(chain, key)?,
+                        .with_single_cert(chain, key.der())?,
                 )
                 .into(),
             )
@@ -183,13 +159,15 @@ const UNUSABLE_IDENTITY: &str = "--tls-cert and --tls-key are not a PEM certific
 
 pub fn trusting(authority: Option<&Path>) -> Result<ClientTlsConfig> {
     let Some(path) = authority else { return Ok(ClientTlsConfig::new().with_native_roots()) };
+    Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_certificates(path)?)))
+}
+
+/// Reads a PEM file of certificates. It may hold a private key too, which a later parser's error would quote.
+pub fn read_certificates(path: &Path) -> Result<String> {
     let pem = read_text(path)?;
-    ensure!(
-        CertificateDer::from_pem_slice(pem.as_bytes()).is_ok(),
-        "{} has no PEM certificate",
-        path.display()
-    );
-    Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    ensure!(certificates.is_ok_and(|all| !all.is_empty()), "{} has no PEM certificate", path.display());
+    Ok(pem)
 }
 
 /// A gRPC server's address, with TLS if the URL is https.

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use tonic::Status;
-use weft_core::security::{Secret, digest};
+use weft_core::security::{Secret, SecretList, digest};
 
 use crate::telemetry::Call;
 
@@ -24,8 +24,8 @@ pub struct Tenant {
 pub struct ApiKeys(HashSet<blake3::Hash>);
 
 impl ApiKeys {
-    pub fn new(keys: &[Secret]) -> Self {
-        Self(keys.iter().map(|key| digest(key.header())).collect())
+    pub fn new(lists: &[SecretList]) -> Self {
+        Self(lists.iter().flat_map(|list| &list.0).map(Secret::digest).collect())
     }
 
     /// Checks an Authorization header. With no keys, everyone is let in, as one tenant.

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use weft_core::security::{Secret, ServerTls};
+use weft_core::security::{SecretList, ServerTls, Unquoted};
 
 use crate::Policy;
 
@@ -14,10 +14,11 @@ pub struct RouterOptions {
     /// The most choices that are generated at once. Beyond it, requests are refused.
     #[arg(long, value_name = "N", default_value_t = Self::default().max_streams, help_heading = "Policy")]
     pub max_streams: NonZeroU32,
-    /// The keys that clients must send as bearer tokens. Each has a prefix cache of its own.
-    #[arg(long, value_name = "KEY,...", value_delimiter = ',', value_parser = Secret::new)]
+    /// The keys that clients must send as bearer tokens, separated by commas or line breaks. Each has
+    /// a prefix cache of its own.
+    #[arg(long, value_name = "KEY,...", value_parser = Unquoted(SecretList::parse))]
     #[arg(hide_env_values = true, help_heading = "Security")]
-    pub api_keys: Vec<Secret>,
+    pub api_keys: Vec<SecretList>,
     #[command(flatten)]
     pub tls: ServerTls,
 }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use tonic::{Code, Response, Status, service::interceptor::InterceptedService, transport::Channel};
-use weft_core::security::{ClusterAccess, Presenting};
+use weft_core::security::{ClusterAccess, Presenting, Unquoted, grpc_address};
 use weft_proto::v1::{
     ClusterStatus, GetStatusRequest, PutModelRequest, RemoveModelRequest, admin_client::AdminClient,
 };
@@ -22,6 +22,7 @@ type Admin = AdminClient<InterceptedService<Channel, Presenting>>;
 pub struct Target {
     /// A controller's gRPC address.
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:50052")]
+    #[arg(hide_env_values = true, value_parser = Unquoted(grpc_address))]
     controller: String,
     /// Keeps trying for this long while the controller or etcd can't be reached.
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]

@@ -13,7 +13,11 @@ use futures::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
-use weft_core::{model::read_text, request::answers_json};
+use weft_core::{
+    model::read_text,
+    request::answers_json,
+    security::{Unquoted, grpc_address},
+};
 use weft_proto::v1::{AskRequest, AskResponse, AskSettings, Priority};
 
 use self::input::Line;
@@ -38,7 +42,7 @@ pub struct Ask {
     #[arg(long)]
     json: bool,
     /// The router's gRPC address.
-    #[arg(long, default_value = DEFAULT_URL)]
+    #[arg(long, default_value = DEFAULT_URL, hide_env_values = true, value_parser = Unquoted(grpc_address))]
     url: String,
     #[command(flatten)]
     credentials: Credentials,

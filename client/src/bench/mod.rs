@@ -14,19 +14,20 @@ use clap::ValueEnum;
 use futures::future::try_join_all;
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::{SeedableRng, rngs::StdRng};
+use weft_core::security::{SecretUrl, Unquoted};
 
 use self::{
     report::{Summary, Wave},
     target::Target,
     workload::{Shape, Workload},
 };
-use crate::connection::{Credentials, DEFAULT_URL};
+use crate::connection::{Credentials, DEFAULT_URL, with_scheme};
 
 #[derive(Debug, clap::Args)]
 pub struct Bench {
     /// A router's gRPC address, or an OpenAI-compatible base URL, which ends in /v1.
-    #[arg(long, default_value = DEFAULT_URL)]
-    url: String,
+    #[arg(long, default_value = DEFAULT_URL, hide_env_values = true, value_parser = Unquoted(server_url))]
+    url: SecretUrl,
     /// The model's name [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
@@ -87,10 +88,10 @@ impl Bench {
         if self.json {
             println!(
                 "{}",
-                serde_json::json!({"url": self.url, "model": target.model, "seed": seed, "workloads": summaries})
+                serde_json::json!({"url": self.url.base(), "model": target.model, "seed": seed, "workloads": summaries})
             );
         } else {
-            println!("{}\n{} at {}, seed {seed}", report::table(&summaries), target.model, self.url);
+            println!("{}\n{} at {}, seed {seed}", report::table(&summaries), target.model, self.url.base());
         }
         Ok(())
     }
@@ -105,6 +106,10 @@ impl Bench {
             ..shape
         }
     }
+}
+
+fn server_url(text: &str) -> Result<SecretUrl> {
+    SecretUrl::parse(&with_scheme(text))
 }
 
 fn seconds(text: &str) -> Result<Duration> {

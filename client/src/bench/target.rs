@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use eventsource_stream::Eventsource;
 use futures::TryStreamExt;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use serde_json::{Map, Value, json};
+use weft_core::security::SecretUrl;
 use weft_proto::v1::{GenerateRequest, ListModelsRequest, Usage};
 
 use crate::connection::{self, Client, Credentials, explain};
@@ -30,12 +31,15 @@ pub struct Timing {
 }
 
 impl Target {
-    pub async fn connect(url: &str, model: Option<String>, credentials: &Credentials) -> Result<Self> {
-        let base = connection::with_scheme(url.trim_end_matches('/'));
-        let api = if base.ends_with("/v1") {
-            let key =
-                credentials.api_key.as_ref().map(|key| HeaderValue::from_bytes(key.header())).transpose()?;
-            let headers = HeaderMap::from_iter(key.map(|key| (AUTHORIZATION, key)));
+    pub async fn connect(
+        server: &SecretUrl,
+        model: Option<String>,
+        credentials: &Credentials,
+    ) -> Result<Self> {
+        let url = server.base();
+        let api = if url.ends_with("/v1") {
+            let secret = server.credentials.as_ref().or(credentials.api_key.as_ref());
+            let headers = HeaderMap::from_iter(secret.map(|secret| (AUTHORIZATION, secret.header())));
             // A connection that the server closed between waves would fail the next request.
             let mut client = reqwest::Client::builder().default_headers(headers).pool_max_idle_per_host(0);
             if let Some(path) = &credentials.tls_ca {
@@ -43,8 +47,12 @@ impl Target {
                     weft_core::model::read_text(path)?.as_bytes(),
                 )?);
             }
-            Api::OpenAi { client: client.build()?, base }
+            Api::OpenAi { client: client.build()?, base: url.into() }
         } else {
+            ensure!(
+                server.credentials.is_none(),
+                "--url takes a password only for an OpenAI-compatible server"
+            );
             Api::Grpc(connection::connect(url, credentials).await?)
         };
         let model = match model {

@@ -3,15 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde::Deserialize;
 use weft_proto::v1::Sampling;
 
 use super::{
-    ModelFiles, Tokenizer,
-    architecture::Architecture,
-    read_json, read_text,
-    source::{CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, GENERATION_CONFIG, TOKENIZER_CONFIG},
+    ModelFiles, Tokenizer, architecture::Architecture, files::GENERATION_CONFIG, read_json,
+    templates::Templates, tokenizer::TokenizerConfig,
 };
 use crate::{TokenId, request};
 
@@ -32,11 +29,12 @@ pub struct Metadata {
     pub named_tokens: BTreeMap<String, String>,
 }
 
+/// Some configs write -1 for a token that the model does not have.
 #[derive(Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "a token id or a list of them")]
 enum TokenIds {
-    One(TokenId),
-    Several(Vec<TokenId>),
+    One(i64),
+    Several(Vec<i64>),
 }
 
 #[derive(Deserialize)]
@@ -46,7 +44,7 @@ struct Config {
     text_config: Option<Box<Config>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct GenerationConfig {
     eos_token_id: Option<TokenIds>,
     do_sample: Option<bool>,
@@ -67,42 +65,32 @@ impl Metadata {
             Some(size) => size,
             None => Architecture::read(files.config())?.vocab_size,
         };
-        let generation: GenerationConfig = read_optional(files, GENERATION_CONFIG)?;
-        let tokenizer_config: BTreeMap<String, Value> = read_optional(files, TOKENIZER_CONFIG)?;
+        // Older checkpoints keep their generation settings in the model's config.
+        let generation_file =
+            if files.has(GENERATION_CONFIG) { files.path(GENERATION_CONFIG) } else { files.config().into() };
+        let generation: GenerationConfig = read_json(&generation_file)?;
 
         let recommended = generation.recommended();
         request::Sampling::parse(&recommended, vocab_size)
-            .with_context(|| format!("cannot use {}", files.path(GENERATION_CONFIG).display()))?;
-        let named_tokens = named_tokens(&tokenizer_config);
+            .with_context(|| format!("cannot use {}", generation_file.display()))?;
+        let named_tokens = TokenizerConfig::read(files)?.named_tokens();
 
         // Each of the three files may name an end-of-sequence token that the others lack.
         let mut eos_tokens = BTreeSet::new();
         let of_text = config.text_config.and_then(|text| text.eos_token_id);
         for ids in [config.eos_token_id, of_text, generation.eos_token_id].into_iter().flatten() {
-            eos_tokens.extend(match ids {
+            let ids = match ids {
                 TokenIds::One(id) => vec![id],
                 TokenIds::Several(ids) => ids,
-            });
+            };
+            eos_tokens.extend(ids.into_iter().filter_map(|id| TokenId::try_from(id).ok()));
         }
         eos_tokens.extend(named_tokens.get("eos_token").and_then(|text| tokenizer.token_id(text)));
 
-        let listed_tool_use = tokenizer_config.get("chat_template").and_then(|entry| {
-            let named = entry.as_array()?.iter().find(|template| template["name"] == "tool_use")?;
-            named["template"].as_str().map(String::from)
-        });
-        let template_file = files.path(CHAT_TEMPLATE);
-        let chat_template = if template_file.exists() {
-            Some(read_text(&template_file)?)
-        } else {
-            let of_processor: BTreeMap<String, Value> = read_optional(files, CHAT_TEMPLATE_JSON)?;
-            [tokenizer_config, of_processor]
-                .iter()
-                .find_map(|file| default_template(file.get("chat_template")?))
-        };
-        let tool_use_template = listed_tool_use.filter(|_| !template_file.exists());
-        let used = TURN_ENDS
-            .iter()
-            .filter(|end| chat_template.as_ref().is_none_or(|template| template.contains(**end)));
+        let Templates { default: chat_template, tool_use: tool_use_template } = Templates::read(files)?;
+        let is_in_template =
+            |end: &str| chat_template.iter().chain(&tool_use_template).any(|text| text.contains(end));
+        let used = TURN_ENDS.iter().filter(|end| chat_template.is_none() || is_in_template(end));
         eos_tokens.extend(used.filter_map(|end| tokenizer.token_id(end)));
         eos_tokens.retain(|&token| (token as usize) < vocab_size);
         Ok(Self {
@@ -136,28 +124,4 @@ impl GenerationConfig {
             ..Sampling::default()
         }
     }
-}
-
-fn read_optional<T: DeserializeOwned + Default>(files: &ModelFiles, name: &str) -> Result<T> {
-    let path = files.path(name);
-    if path.exists() { read_json(&path) } else { Ok(T::default()) }
-}
-
-/// A token is written as its text, or as an object with `content`.
-fn named_tokens(tokenizer_config: &BTreeMap<String, Value>) -> BTreeMap<String, String> {
-    let tokens = tokenizer_config.iter().filter(|(name, _)| name.ends_with("_token"));
-    tokens
-        .filter_map(|(name, token)| {
-            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
-        })
-        .collect()
-}
-
-/// `chat_template` is one template, or a list of named ones.
-fn default_template(entry: &Value) -> Option<String> {
-    let template = match entry.as_array() {
-        Some(named) => &named.iter().find(|template| template["name"] == "default")?["template"],
-        None => entry,
-    };
-    template.as_str().map(String::from)
 }

@@ -1,30 +1,19 @@
 //! Finding a checkpoint in a folder or on the Hugging Face Hub.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
 use super::{
+    Metadata, ModelFiles, Tensors, Tokenizer,
     architecture::{Architecture, Shard},
-    hub::Repository,
-    read_json,
+    files::{CONFIG, MERGES, OPTIONAL_FILES, TOKENIZER, VOCAB, is_index, missing_weights},
+    fingerprint,
+    hub::{Repository, Snapshot},
 };
-
-pub(super) const CONFIG: &str = "config.json";
-pub(super) const TOKENIZER: &str = "tokenizer.json";
-pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-/// Where multimodal checkpoints have kept their template.
-pub(super) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
-const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// Where a checkpoint is, pinned so that every router and worker reads the same one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,14 +33,6 @@ pub enum Weights {
     Skipped,
 }
 
-/// A checkpoint on this machine's disk.
-#[derive(Clone, Debug)]
-pub struct ModelFiles {
-    folder: PathBuf,
-    /// The model's description, which is `config.json` unless the user named another file.
-    config: PathBuf,
-}
-
 impl ModelSource {
     /// Pins what a user typed: a folder, a config file in one, or a Hub id.
     pub async fn pin(model: &str, random_weights: bool) -> Result<Self> {
@@ -65,112 +46,146 @@ impl ModelSource {
             "{model} is a file; give the folder that holds {CONFIG} and the safetensors weights"
         );
         let location = std::path::absolute(path)?;
-        let revision =
-            fingerprint(&ModelFiles::at(&location)).with_context(|| format!("cannot read {model}"))?;
+        let files = ModelFiles::at(&location);
+        require_config(&files, model)?;
+        let weights = if random_weights { Weights::Skipped } else { Weights::Needed };
+        let revision = spawn_blocking(move || fingerprint::fingerprint(&files, weights)).await??;
         Ok(Self { location: location.to_string_lossy().into(), revision, random_weights })
     }
 
     /// Finds the files, and downloads those that are not yet in the Hub cache.
     pub async fn fetch(&self, weights: Weights) -> Result<ModelFiles> {
-        let location = Path::new(&self.location);
-        let files =
-            if location.is_absolute() { ModelFiles::at(location) } else { self.download(weights).await? };
-        ensure!(files.config.exists(), "{} has no {CONFIG}", self.location);
-        ensure!(
-            self.random_weights || files.path(TOKENIZER).exists(),
-            "{} has no {TOKENIZER}",
-            self.location
-        );
-        Ok(files)
-    }
-
-    /// The memory that the weights take in their own dtype, without downloading them.
-    ///
-    /// It is 0 for a model that this release does not understand: a worker then says why, or is newer and loads it.
-    pub async fn weight_bytes(&self) -> Result<u64> {
-        let files = self.fetch(Weights::Skipped).await?;
-        if !self.random_weights && Path::new(&self.location).is_absolute() {
-            files.weights()?;
+        let weights = if self.random_weights { Weights::Skipped } else { weights };
+        if self.is_folder() {
+            return self.open_folder(weights).await;
         }
-        let whole = Shard { rank: 0, ranks: 1 };
-        Ok(Architecture::read(files.config()).map_or(0, |model| model.weight_bytes(whole, model.dtype)))
-    }
-
-    async fn download(&self, weights: Weights) -> Result<ModelFiles> {
-        let repository = Repository::new(&self.location)?;
-        let files = ModelFiles::at(&repository.snapshot(&self.revision));
-        for name in [CONFIG, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE] {
-            repository.fetch_if_published(&self.revision, name).await?;
-        }
-        if read_json::<serde_json::Value>(files.config())
-            .is_ok_and(|config| config["text_config"].is_object())
-        {
-            repository.fetch_if_published(&self.revision, CHAT_TEMPLATE_JSON).await?;
-        }
-        if weights == Weights::Needed && !self.random_weights {
+        let (mut snapshot, files) = self.download_text().await?;
+        if weights == Weights::Needed {
             // A model that can't be served is refused before its gigabytes are fetched.
             Architecture::read(files.config())?;
-            repository.fetch_if_published(&self.revision, WEIGHTS_INDEX).await?;
-            for name in files.weight_names()? {
-                repository.fetch_if_published(&self.revision, &name).await?;
-            }
+            snapshot.set_usable_as_cached(files.weights().is_ok());
+            let shards = self.find_shards(&snapshot, &files).await?;
+            snapshot.fetch(&shards).await?;
+            ensure!(
+                !snapshot.is_offline() || files.weights().is_ok(),
+                "the cache lacks weights of {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids downloading them",
+                self.location
+            );
         }
         Ok(files)
     }
-}
 
-/// Changes whenever a file in the folder does, without reading gigabytes of weights.
-fn fingerprint(files: &ModelFiles) -> Result<String> {
-    let mut stamps = BTreeSet::new();
-    for entry in fs::read_dir(&files.folder)? {
-        let entry = entry?;
-        if let Ok(file) = fs::metadata(entry.path()) {
-            stamps.insert((entry.file_name(), file.len(), file.mtime(), file.mtime_nsec()));
-        }
-    }
-    Ok(blake3::hash(format!("{files:?} {stamps:?}").as_bytes()).to_hex()[..40].into())
-}
-
-impl ModelFiles {
-    /// The checkpoint in a folder, or beside a config file.
-    pub fn at(path: &Path) -> Self {
-        match path.parent().filter(|_| path.is_file()) {
-            Some(folder) => Self { folder: folder.into(), config: path.into() },
-            None => Self { folder: path.into(), config: path.join(CONFIG) },
-        }
-    }
-
-    pub(super) fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name)
-    }
-
-    pub fn config(&self) -> &Path {
-        &self.config
-    }
-
-    /// The safetensors files, all of which exist.
-    pub fn weights(&self) -> Result<Vec<PathBuf>> {
-        let locate = |name: String| {
-            let path = self.path(&name);
-            ensure!(path.exists(), "{} has no {name}; Weft reads safetensors weights", self.folder.display());
-            Ok(path)
+    /// Refuses a checkpoint that no worker could load on so many ranks, as far as that shows without downloading
+    /// the weights. Returns the memory that the weights take in their own dtype.
+    pub async fn inspect(&self, ranks: usize) -> Result<u64> {
+        let (snapshot, files) = if self.is_folder() {
+            (None, self.open_folder(Weights::Skipped).await?)
+        } else {
+            let (snapshot, files) = self.download_text().await?;
+            (Some(snapshot), files)
         };
-        self.weight_names()?.into_iter().map(locate).collect()
+        let model = Architecture::read(files.config())?;
+        model.check_ranks(ranks)?;
+        match snapshot {
+            _ if self.random_weights => {}
+            Some(snapshot) => self.require_published_shards(&snapshot, &files).await?,
+            None => Tensors::read(&files.weights()?)?.check_outline(&model)?,
+        }
+        spawn_blocking(move || Metadata::read(&files, &Tokenizer::read(&files)?)).await??;
+        Ok(model.weight_bytes(Shard { rank: 0, ranks: 1 }, model.dtype))
     }
 
-    fn weight_names(&self) -> Result<BTreeSet<String>> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let index = self.path(WEIGHTS_INDEX);
-        if !index.exists() {
-            return Ok([WEIGHTS.into()].into());
-        }
-        let names: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-        if let Some(name) = names.iter().find(|name| name.contains('/')) {
-            bail!("{} names {name:?}, which is outside its folder", index.display());
-        }
-        Ok(names)
+    fn is_folder(&self) -> bool {
+        Path::new(&self.location).is_absolute()
     }
+
+    async fn open_folder(&self, weights: Weights) -> Result<ModelFiles> {
+        let files = ModelFiles::at(self.location.as_ref());
+        self.require_text(&files)?;
+        let Self { location, revision, .. } = self.clone();
+        let verify = move || {
+            fingerprint::verify(&files, &revision, weights)
+                .with_context(|| format!("cannot load {location}"))?;
+            Ok(files)
+        };
+        spawn_blocking(verify).await?
+    }
+
+    /// Downloads all but the weights.
+    async fn download_text(&self) -> Result<(Snapshot, ModelFiles)> {
+        let mut snapshot = Repository::new(&self.location)?.at(&self.revision);
+        let files = ModelFiles::at(&snapshot.folder());
+        // The vocabulary is downloaded last, so a cache that has it is not one whose download was cut short.
+        let has_vocabulary =
+            !files.vocabulary_names()?.is_empty() || self.random_weights && snapshot.is_settled(TOKENIZER);
+        snapshot.set_usable_as_cached(files.has(CONFIG) && has_vocabulary);
+
+        snapshot.fetch(&[&[CONFIG], &OPTIONAL_FILES[..]].concat()).await?;
+        let tokenizer = files.tokenizer_name()?;
+        snapshot.fetch(&[&tokenizer]).await?;
+        if !files.has(&tokenizer) {
+            snapshot.fetch(&[VOCAB, MERGES]).await?;
+        }
+        match self.require_text(&files) {
+            Err(missing) if snapshot.is_offline() => Err(missing.context(
+                "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set, so only the files in the cache count",
+            )),
+            outcome => outcome.map(|()| (snapshot, files)),
+        }
+    }
+
+    /// The names of the safetensors files on the Hub. Only their index is downloaded.
+    ///
+    /// There are none if the cache does not have them and the Hub cannot be asked.
+    async fn find_shards(&self, snapshot: &Snapshot, files: &ModelFiles) -> Result<Vec<String>> {
+        let candidates = files.weight_candidates()?;
+        let mut are_all_absent = true;
+        for name in &candidates {
+            match snapshot.is_published(name).await? {
+                Some(true) => {
+                    if is_index(name) {
+                        snapshot.fetch(&[name]).await?;
+                    }
+                    return files.shard_names(name);
+                }
+                Some(false) => {}
+                None => are_all_absent = false,
+            }
+        }
+        ensure!(!are_all_absent, "{} has no {}", self.location, missing_weights(&candidates));
+        Ok(Vec::new())
+    }
+
+    async fn require_published_shards(&self, snapshot: &Snapshot, files: &ModelFiles) -> Result<()> {
+        let shards = self.find_shards(snapshot, files).await?;
+        let mut lookups = Vec::new();
+        for name in &shards {
+            lookups.push(snapshot.is_published(name));
+        }
+        for (name, is_published) in shards.iter().zip(try_join_all(lookups).await?) {
+            ensure!(is_published != Some(false), "{} has no {name}, which its index lists", self.location);
+        }
+        Ok(())
+    }
+
+    fn require_text(&self, files: &ModelFiles) -> Result<()> {
+        require_config(files, &self.location)?;
+        ensure!(
+            self.random_weights || !files.vocabulary_names()?.is_empty(),
+            "{} has no {TOKENIZER}, and no {VOCAB} with a {MERGES}. To convert another format, such as \
+             tokenizer.model or tekken.json, load it with AutoTokenizer in transformers and call save_pretrained",
+            self.location
+        );
+        Ok(())
+    }
+}
+
+fn require_config(files: &ModelFiles, model: &str) -> Result<()> {
+    if files.config().exists() {
+        return Ok(());
+    }
+    if files.has("adapter_config.json") {
+        bail!("{model} is a PEFT adapter; merge it into its base model with merge_and_unload, and save that");
+    }
+    bail!("{model} has no {CONFIG}")
 }

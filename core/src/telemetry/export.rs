@@ -1,6 +1,6 @@
 //! The OTLP exporters that the `OTEL_*` variables ask for.
 //!
-//! The library reads the endpoints, headers, timeouts and compression. Here are the variables that it leaves
+//! The library reads the headers, timeouts and compression. Here are the variables that it leaves
 //! to its user, or would pass over when they are wrong.
 
 use std::{path::PathBuf, time::Duration};
@@ -10,19 +10,21 @@ use opentelemetry_otlp::{
     MetricExporter, OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Protocol, SpanExporter, WithExportConfig,
     WithHttpConfig, WithTonicConfig,
 };
-use tonic::transport::{ClientTlsConfig, Identity};
+use reqwest::header::HeaderName;
+use tonic::{metadata::MetadataMap, transport::ClientTlsConfig};
 
 use super::http_client::HttpClient;
-use crate::{model::read_text, security, variable};
+use crate::{
+    security::{self, AUTHORIZATION, PrivateKey, Secret, SecretUrl},
+    variable,
+};
 
 pub fn spans() -> Result<Option<SpanExporter>> {
     let builder = SpanExporter::builder();
     let exporter = match Signal("TRACES").transport()? {
         None => return Ok(None),
-        Some(Transport::Grpc(tls)) => builder.with_tonic().with_tls_config(*tls).build(),
-        Some(Transport::Http(client)) => {
-            builder.with_http().with_protocol(Protocol::HttpBinary).with_http_client(client).build()
-        }
+        Some(Transport::Grpc(grpc)) => grpc.configure(builder.with_tonic()).build(),
+        Some(Transport::Http(http)) => http.configure(builder.with_http()).build(),
     };
     Ok(Some(exporter.context("cannot export traces")?))
 }
@@ -31,17 +33,49 @@ pub fn metrics() -> Result<Option<MetricExporter>> {
     let builder = MetricExporter::builder();
     let exporter = match Signal("METRICS").transport()? {
         None => return Ok(None),
-        Some(Transport::Grpc(tls)) => builder.with_tonic().with_tls_config(*tls).build(),
-        Some(Transport::Http(client)) => {
-            builder.with_http().with_protocol(Protocol::HttpBinary).with_http_client(client).build()
-        }
+        Some(Transport::Grpc(grpc)) => grpc.configure(builder.with_tonic()).build(),
+        Some(Transport::Http(http)) => http.configure(builder.with_http()).build(),
     };
     Ok(Some(exporter.context("cannot export metrics")?))
 }
 
+/// The library logs its endpoint, so it is given the address without the password, which goes into a header.
 enum Transport {
-    Grpc(Box<ClientTlsConfig>),
-    Http(HttpClient),
+    Grpc(Box<Grpc>),
+    Http(Http),
+}
+
+struct Grpc {
+    endpoint: Option<SecretUrl>,
+    tls: ClientTlsConfig,
+}
+
+struct Http {
+    /// The signal's own URL, with its path.
+    url: Option<String>,
+    client: HttpClient,
+}
+
+impl Grpc {
+    fn configure<Builder: WithExportConfig + WithTonicConfig>(self, builder: Builder) -> Builder {
+        let builder = builder.with_tls_config(self.tls);
+        let Some(endpoint) = self.endpoint else { return builder };
+        let mut metadata = MetadataMap::new();
+        if let Some(login) = &endpoint.credentials {
+            metadata.insert(AUTHORIZATION, login.metadata());
+        }
+        builder.with_endpoint(endpoint.base()).with_metadata(metadata)
+    }
+}
+
+impl Http {
+    fn configure<Builder: WithExportConfig + WithHttpConfig>(self, builder: Builder) -> Builder {
+        let builder = builder.with_protocol(Protocol::HttpBinary).with_http_client(self.client);
+        match self.url {
+            Some(url) => builder.with_endpoint(url),
+            None => builder,
+        }
+    }
 }
 
 /// TRACES or METRICS, as the variables spell it.
@@ -77,12 +111,19 @@ impl Signal {
         if !self.is_exported()? {
             return Ok(None);
         }
-        let mut is_encrypted = false;
-        if let Some(Setting { variable, value }) = self.setting("ENDPOINT") {
-            // The value is not repeated, since a URL can hold a password.
-            let url = reqwest::Url::parse(&value).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-            let url = url.with_context(|| format!("{variable} must be a URL like http://collector:4318"))?;
-            is_encrypted = url.scheme() == "https";
+        let endpoint = self.setting("ENDPOINT").map(|Setting { variable, value }| {
+            SecretUrl::parse(&value)
+                .ok()
+                .with_context(|| format!("{variable} must be a URL like http://collector:4318"))
+        });
+        let endpoint = endpoint.transpose()?;
+        if let Some(Setting { variable, value }) = self.setting("HEADERS") {
+            // The library would drop a malformed entry, and log its first half as a header's name.
+            let is_header = |entry: &str| {
+                entry.split_once('=').is_some_and(|(name, _)| name.trim().parse::<HeaderName>().is_ok())
+            };
+            let mut entries = value.split(',').filter(|entry| !entry.trim().is_empty());
+            ensure!(entries.all(is_header), "{variable} must be like name=value,name=value");
         }
         if let Some(Setting { variable, value }) = self.setting("COMPRESSION") {
             let is_known = matches!(value.to_lowercase().as_str(), "gzip" | "none");
@@ -91,48 +132,59 @@ impl Signal {
         let transport = match self.setting("PROTOCOL") {
             Some(protocol) if protocol.value.eq_ignore_ascii_case("grpc") => {
                 // Reading the system's authorities fails on a machine that has none.
-                Transport::Grpc(Box::new(if is_encrypted {
-                    self.grpc_tls()?
-                } else {
-                    ClientTlsConfig::new()
-                }))
+                let is_encrypted = endpoint.as_ref().is_some_and(|url| url.address.scheme() == "https");
+                let tls = if is_encrypted { self.grpc_tls()? } else { ClientTlsConfig::new() };
+                Transport::Grpc(Box::new(Grpc { endpoint, tls }))
             }
             Some(Setting { variable, value }) if !value.eq_ignore_ascii_case("http/protobuf") => {
                 bail!("{variable} is {value:?}; it must be http/protobuf or grpc")
             }
-            _ => Transport::Http(self.http_client()?),
+            _ => Transport::Http(Http {
+                url: endpoint.as_ref().map(|endpoint| self.http_url(endpoint)),
+                client: self.http_client(endpoint.and_then(|endpoint| endpoint.credentials))?,
+            }),
         };
         Ok(Some(transport))
+    }
+
+    /// A signal's own endpoint is used as it is. The one for all signals gets the signal's path.
+    fn http_url(&self, endpoint: &SecretUrl) -> String {
+        match variable(&format!("OTEL_EXPORTER_OTLP_{}_ENDPOINT", self.0)) {
+            Some(_) => endpoint.address.to_string(),
+            None => format!("{}/v1/{}", endpoint.base(), self.0.to_lowercase()),
+        }
     }
 
     fn grpc_tls(&self) -> Result<ClientTlsConfig> {
         let authority = self.setting("CERTIFICATE").map(|setting| PathBuf::from(setting.value));
         let tls = security::trusting(authority.as_deref()).context("the collector's authority")?;
         Ok(match self.identity()? {
-            Some((certificate, key)) => tls.identity(Identity::from_pem(certificate, key)),
+            Some((certificate, key)) => tls.identity(key.grpc_identity(&certificate)),
             None => tls,
         })
     }
 
-    fn http_client(&self) -> Result<HttpClient> {
+    fn http_client(&self, login: Option<Secret>) -> Result<HttpClient> {
         let mut client = reqwest::Client::builder().timeout(self.timeout()?);
         if let Some(authority) = self.setting("CERTIFICATE") {
-            let certificates = reqwest::Certificate::from_pem_bundle(authority.read()?.as_bytes())?;
-            ensure!(!certificates.is_empty(), "{} has no PEM certificate", authority.variable);
+            let certificates =
+                reqwest::Certificate::from_pem_bundle(authority.read_certificates()?.as_bytes())?;
             client = (certificates.into_iter())
                 .fold(client.tls_built_in_root_certs(false), reqwest::ClientBuilder::add_root_certificate);
         }
         if let Some((certificate, key)) = self.identity()? {
-            client =
-                client.identity(reqwest::Identity::from_pem(format!("{certificate}\n{key}").as_bytes())?);
+            client = client.identity(key.http_identity(&certificate)?);
         }
-        Ok(HttpClient::new(client.build()?))
+        Ok(HttpClient::new(client.build()?, login))
     }
 
     /// The certificate and key that the collector is shown.
-    fn identity(&self) -> Result<Option<(String, String)>> {
+    fn identity(&self) -> Result<Option<(String, PrivateKey)>> {
         match (self.setting("CLIENT_CERTIFICATE"), self.setting("CLIENT_KEY")) {
-            (Some(certificate), Some(key)) => Ok(Some((certificate.read()?, key.read()?))),
+            (Some(certificate), Some(key)) => Ok(Some((
+                certificate.read_certificates()?,
+                PrivateKey::read(key.value.as_ref(), &key.variable)?,
+            ))),
             (None, None) => Ok(None),
             _ => bail!("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together"),
         }
@@ -150,7 +202,7 @@ impl Signal {
 }
 
 impl Setting {
-    fn read(&self) -> Result<String> {
-        read_text(self.value.as_ref()).with_context(|| self.variable.clone())
+    fn read_certificates(&self) -> Result<String> {
+        security::read_certificates(self.value.as_ref()).with_context(|| self.variable.clone())
     }
 }

@@ -8,10 +8,10 @@ use etcd_client::{
     WatchOptions, WatchStream,
 };
 use futures::{StreamExt, stream::BoxStream};
-use tonic::transport::Identity;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::{Backend, Change, Condition, LeaseId, Snapshot, Store, Write, patiently};
-use crate::{model::read_text, security};
+use crate::security::{self, PrivateKey, Unquoted, grpc_address};
 
 /// A call to a member that has frozen must fail soon enough to try another within a lease's time.
 const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -23,6 +23,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(6);
 pub struct EtcdOptions {
     /// The client URLs of etcd's members.
     #[arg(long, value_name = "URL,...", value_delimiter = ',', required = true)]
+    #[arg(hide_env_values = true, value_parser = Unquoted(grpc_address))]
     pub etcd: Vec<String>,
     /// Begins every key, so that several clusters can share an etcd.
     #[arg(long, value_name = "PREFIX", default_value = "weft")]
@@ -32,7 +33,7 @@ pub struct EtcdOptions {
     pub etcd_user: Option<String>,
     /// That user's password.
     #[arg(long, value_name = "SECRET", requires = "etcd_user", hide_env_values = true)]
-    pub etcd_password: Option<String>,
+    pub etcd_password: Option<SecretString>,
     /// The authority that signed etcd's certificate, for https URLs [default: the system's]
     #[arg(long, value_name = "PEM")]
     pub etcd_ca: Option<PathBuf>,
@@ -40,7 +41,7 @@ pub struct EtcdOptions {
     #[arg(long, value_name = "PEM", requires = "etcd_key")]
     pub etcd_cert: Option<PathBuf>,
     /// Its private key.
-    #[arg(long, value_name = "PEM", requires = "etcd_cert")]
+    #[arg(long, value_name = "PEM", requires = "etcd_cert", hide_env_values = true)]
     pub etcd_key: Option<PathBuf>,
 }
 
@@ -62,7 +63,7 @@ impl EtcdOptions {
             // A member that is cut off from the others then ends its watches instead of going silent.
             .with_require_leader(true);
         if let (Some(user), Some(password)) = (&self.etcd_user, &self.etcd_password) {
-            options = options.with_user(user, password).with_auto_token_refresh(true);
+            options = options.with_user(user, password.expose_secret()).with_auto_token_refresh(true);
         }
         if self.etcd.iter().any(|url| url.starts_with("https://"))
             || self.etcd_ca.is_some()
@@ -70,7 +71,8 @@ impl EtcdOptions {
         {
             let mut tls = security::trusting(self.etcd_ca.as_deref())?;
             if let (Some(certificate), Some(key)) = (&self.etcd_cert, &self.etcd_key) {
-                tls = tls.identity(Identity::from_pem(read_text(certificate)?, read_text(key)?));
+                let key = PrivateKey::read(key, "--etcd-key")?;
+                tls = tls.identity(key.grpc_identity(&security::read_certificates(certificate)?));
             }
             options = options.with_tls(tls);
         }

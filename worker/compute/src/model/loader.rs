@@ -57,7 +57,8 @@ impl<O: Ops> Loader<'_, O> {
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.checkpoint.floats(&format!("{}{name}", self.prefix), shape)
+        let name = format!("{}{name}", self.prefix);
+        self.checkpoint.floats(self.checkpoint.stored_name(&name, self.model), shape)
     }
 
     pub fn norm_weight(&self, name: &str, width: usize) -> Result<Tensor> {

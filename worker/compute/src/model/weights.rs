@@ -1,12 +1,15 @@
 //! Reading slices of a checkpoint's tensors.
 
-use std::{collections::HashMap, fs::File, ops::Range, path::PathBuf};
+use std::{fs::File, ops::Range, path::PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail};
 use memmap2::{Mmap, UncheckedAdvice};
-use safetensors::{SafeTensorError, SafeTensors, tensor::TensorInfo};
 use tch::{Device, Kind, Tensor};
-use weft_core::model::architecture::MXFP4_GROUP;
+use weft_core::model::{
+    Tensors,
+    architecture::{Architecture, MXFP4_GROUP},
+    tensors::EMBEDDINGS,
+};
 
 pub enum Checkpoint {
     Files(MappedFiles),
@@ -15,47 +18,41 @@ pub enum Checkpoint {
 }
 
 pub struct MappedFiles {
-    /// Each file, and where its tensors begin.
-    files: Vec<(Mmap, usize)>,
-    tensors: HashMap<String, (usize, TensorInfo)>,
+    files: Vec<Mmap>,
+    tensors: Tensors,
 }
 
 impl Checkpoint {
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        let (mut files, mut tensors) = (Vec::new(), HashMap::new());
-        for path in paths {
-            let unreadable = || format!("cannot read {}", path.display());
+        let tensors = Tensors::read(paths)?;
+        let map = |path: &PathBuf| {
             // SAFETY: the mapping is only read, and only while loading. Like every reader of safetensors,
             // this relies on nobody truncating the file meanwhile.
-            let file =
-                File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).with_context(unreadable)?;
-            let (header_bytes, header) = SafeTensors::read_metadata(&file)
-                .map_err(|error| explain(error, &file))
-                .with_context(unreadable)?;
-            // A multimodal checkpoint has its text model's tensors one level down.
-            let text_name = |name: String| name.replacen("language_model.", "", 1);
-            tensors.extend(
-                header
-                    .tensors()
-                    .into_iter()
-                    .map(|(name, info)| (text_name(name), (files.len(), info.clone()))),
-            );
-            files.push((file, size_of::<u64>() + header_bytes));
+            let mapping = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+            mapping.with_context(|| format!("cannot read {}", path.display()))
+        };
+        Ok(Self::Files(MappedFiles { files: paths.iter().map(map).collect::<Result<_>>()?, tensors }))
+    }
+
+    /// The name under which a tensor of this model is stored.
+    pub(super) fn stored_name<'a>(&self, name: &'a str, model: &Architecture) -> &'a str {
+        match self {
+            Self::Files(files) if name == EMBEDDINGS => files.tensors.embeddings_name(model),
+            _ => name,
         }
-        Ok(Self::Files(MappedFiles { files, tensors }))
     }
 
     /// Unmaps the pages read so far, so that the weights don't count twice towards the process's memory.
     pub(super) fn release_pages(&self) {
         let Self::Files(mapped) = self else { return };
-        for (file, _) in &mapped.files {
+        for file in &mapped.files {
             // SAFETY: the mapping is never written, so a page that is needed again comes back as it was.
             let _ = unsafe { file.unchecked_advise(UncheckedAdvice::DontNeed) };
         }
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        matches!(self, Self::Files(files) if files.tensors.contains_key(name))
+        matches!(self, Self::Files(files) if files.tensors.has(name))
     }
 
     /// A tensor of which only the parts that are used will be read.
@@ -102,14 +99,8 @@ pub(super) fn cut(tensor: &Tensor, dimension: i64, part: &Range<usize>) -> Tenso
 
 impl MappedFiles {
     fn view(&self, name: &str, shape: &[usize], is_packed: bool) -> Result<Tensor> {
-        let (file, info) =
-            self.tensors.get(name).with_context(|| format!("the weights have no tensor {name}"))?;
-        ensure!(
-            info.shape == shape,
-            "tensor {name} has shape {:?}, but config.json implies {shape:?}",
-            info.shape
-        );
-        let kind = match info.dtype {
+        let stored = self.tensors.get(name, shape)?;
+        let kind = match stored.dtype {
             safetensors::Dtype::U8 if is_packed => Kind::Uint8,
             other if is_packed => bail!("tensor {name} is {other}, and mxfp4 is stored as bytes"),
             safetensors::Dtype::BF16 => Kind::BFloat16,
@@ -117,8 +108,9 @@ impl MappedFiles {
             safetensors::Dtype::F32 => Kind::Float,
             other => bail!("tensor {name} is {other}, and Weft reads bf16, f16 and f32"),
         };
-        let (file, start) = &self.files[*file];
-        let bytes = &file[start + info.data_offsets.0..start + info.data_offsets.1];
+        let bytes = self.files[stored.file].get(stored.bytes.clone());
+        let bytes = bytes
+            .with_context(|| format!("the file with tensor {name} was truncated while it was loaded"))?;
         let shape: Vec<_> = shape.iter().map(|&size| size as i64).collect();
         if !bytes.as_ptr().addr().is_multiple_of(kind.elt_size_in_bytes()) {
             return Ok(Tensor::from_data_size(bytes, &shape, kind));
@@ -126,22 +118,6 @@ impl MappedFiles {
         let strides: Vec<i64> = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
         // SAFETY: safetensors has checked that the bytes are as many as the shape needs, and they are aligned.
         Ok(unsafe { Tensor::from_blob(bytes.as_ptr(), &shape, &strides, kind, Device::Cpu) })
-    }
-}
-
-fn explain(error: SafeTensorError, file: &[u8]) -> anyhow::Error {
-    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
-    match error {
-        _ if file.starts_with(b"version https://git-lfs") => {
-            anyhow!("it is a Git LFS pointer; run git lfs pull")
-        }
-        HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
-            anyhow!(
-                "it is truncated or damaged: its {} bytes are not what its header says; download it again",
-                file.len()
-            )
-        }
-        error => anyhow!("it is not a safetensors file: {error}"),
     }
 }
 

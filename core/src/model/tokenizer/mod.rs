@@ -1,15 +1,28 @@
 //! Text to tokens, and tokens to bytes.
 
+mod assemble;
+mod config;
+mod markup;
+
 use anyhow::{Context, Result, anyhow};
 use llguidance::toktrie::TokTrie;
+use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::EncodeOptions;
 
-use super::{ModelFiles, read_text, source::TOKENIZER};
+pub(super) use self::config::TokenizerConfig;
+pub use self::{
+    config::AddedToken,
+    markup::{MarkupEncoder, Segment},
+};
+use super::ModelFiles;
 use crate::TokenId;
 
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
+    /// The `tokenizer.json` that describes it, from which a [`MarkupEncoder`] is made.
+    json: String,
+    added_tokens: Vec<AddedToken>,
     /// Each token's bytes. A special token's begin with a marker byte that UTF-8 never has.
     pieces: Vec<Vec<u8>>,
     longest_piece: usize,
@@ -19,31 +32,38 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Only a checkpoint with random weights gets this far without a tokenizer. It is served bytewise.
     pub fn read(files: &ModelFiles) -> Result<Self> {
-        let path = files.path(TOKENIZER);
-        if !path.exists() {
+        let Some(path) = files.vocabulary_names()?.first().map(|name| files.path(name)) else {
             return Ok(Self::bytewise(&[]));
-        }
-        Self::from_json(&read_text(&path)?).with_context(|| format!("cannot understand {}", path.display()))
+        };
+        Self::new(&assemble::assemble(files)?)
+            .with_context(|| format!("cannot understand {}", path.display()))
     }
 
     pub fn from_json(text: &str) -> Result<Self> {
-        let json: Value = serde_json::from_str(text)?;
-        let mut pieces = llguidance::token_bytes_from_tokenizer_json(&json)?;
+        Self::new(&serde_json::from_str(text)?)
+    }
+
+    fn new(json: &Value) -> Result<Self> {
+        let mut pieces = llguidance::token_bytes_from_tokenizer_json(json).context(
+            "Weft reads byte-level tokenizers, and those in SentencePiece's style with byte fallback",
+        )?;
+        let added_tokens = Vec::<AddedToken>::deserialize(&json["added_tokens"])?;
         let mut decoders = json["decoder"]["decoders"].as_array().into_iter().flatten();
         // Gemma's runs of spaces are added tokens, on which llguidance does not run the decoder.
         let replacements = decoders
             .clone()
             .filter_map(|step| step["pattern"]["String"].as_str().zip(step["content"].as_str()));
-        let added =
-            json["added_tokens"].as_array().into_iter().flatten().filter(|token| token["special"] != true);
-        for (id, content) in added.filter_map(|token| token["id"].as_u64().zip(token["content"].as_str())) {
+        for token in added_tokens.iter().filter(|token| !token.special) {
             let decoded = replacements
                 .clone()
-                .fold(content.to_owned(), |text, (mark, plain)| text.replace(mark, plain));
-            pieces[id as usize] = decoded.into();
+                .fold(token.content.clone(), |text, (mark, plain)| text.replace(mark, plain));
+            pieces[token.id as usize] = decoded.into();
         }
+        let text = json.to_string();
         Ok(Self {
-            encoder: tokenizers::from_str(text).map_err(|error| anyhow!(error))?,
+            encoder: tokenizers::from_str(&text).map_err(|error| anyhow!(error))?,
+            json: text,
+            added_tokens,
             longest_piece: pieces.iter().map(Vec::len).max().unwrap_or(1),
             pieces,
             adds_leading_space: decoders.any(|decoder| decoder["type"] == "Strip"),
@@ -74,35 +94,29 @@ impl Tokenizer {
 
     /// Encodes a raw prompt, with the start token that the checkpoint expects before one.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.encode(text, EncodeOptions::default())
+        encode(&self.encoder, text, EncodeOptions::default())
     }
 
     /// Encodes a rendered template, which spells out all its special tokens itself.
     pub fn encode_markup(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.encode(text, EncodeOptions::no_specials())
+        encode(&self.encoder, text, EncodeOptions::no_specials())
     }
 
     /// Encodes text in which the spelling of a special token is only text.
     pub fn encode_text(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.encode(text, EncodeOptions::no_specials().with_encode_special_tokens(true))
+        encode(&self.encoder, text, EncodeOptions::no_specials().with_encode_special_tokens(true))
     }
 
     /// Encodes text that goes on from other tokens, and so gets no space put before it.
     pub fn encode_continuation(&self, text: &str, specials_are_tokens: bool) -> Result<Vec<TokenId>> {
         let options = EncodeOptions::no_specials().with_encode_special_tokens(!specials_are_tokens);
         if !self.adds_leading_space {
-            return self.encode(text, options);
+            return encode(&self.encoder, text, options);
         }
         // SentencePiece joins nothing to a newline, so this one takes the space and can be cut off.
-        let tokens = self.encode(&format!("\n{text}"), options)?;
+        let tokens = encode(&self.encoder, &format!("\n{text}"), options)?;
         let newline = tokens.iter().position(|&token| self.spelling(token).contains(&b'\n'));
         Ok(tokens[newline.map_or(0, |index| index + 1)..].to_vec())
-    }
-
-    fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<TokenId>> {
-        let options = options.without_padding().without_truncation();
-        let encodings = self.encoder.encode(text, &options).wait().map_err(|error| anyhow!(error))?;
-        Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
     /// The text of tokens, with special ones spelled out.
@@ -137,6 +151,11 @@ impl Tokenizer {
         (0..self.pieces.len() as TokenId).filter(|&token| self.is_special(token))
     }
 
+    /// The tokens that are found in a text before the rest is split, whether or not they are special.
+    pub fn added_tokens(&self) -> &[AddedToken] {
+        &self.added_tokens
+    }
+
     pub fn token_id(&self, spelling: &str) -> Option<TokenId> {
         self.encoder.token_to_id(spelling)
     }
@@ -150,4 +169,10 @@ impl Tokenizer {
     pub fn adds_leading_space(&self) -> bool {
         self.adds_leading_space
     }
+}
+
+fn encode(encoder: &tokenizers::Tokenizer, text: &str, options: EncodeOptions) -> Result<Vec<TokenId>> {
+    let options = options.without_padding().without_truncation();
+    let encodings = encoder.encode(text, &options).wait().map_err(|error| anyhow!(error))?;
+    Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
 }
