@@ -1,9 +1,15 @@
 //! From what a caller sends to the tokens that the model sees.
 
+mod chat;
 mod conversation;
+mod definitions;
+mod effort;
 mod literal;
+mod outline;
+mod probe;
+mod python;
+mod rewrite;
 mod template;
-mod tojson;
 
 use std::sync::Arc;
 
@@ -15,7 +21,7 @@ use weft_core::{
 };
 use weft_proto::v1::{ChatOptions, Message};
 
-use self::{conversation::Conversation, literal::SpecialTokens, template::ChatTemplate};
+use self::{chat::ChatRenderer, conversation::Conversation, literal::Markup, rewrite::PLAIN_TOOL_TAGS};
 use crate::tools::Toolbox;
 
 pub enum Input {
@@ -26,8 +32,10 @@ pub enum Input {
 
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
-    special_tokens: SpecialTokens,
-    template: Option<ChatTemplate>,
+    markup: Markup,
+    default_template: Option<ChatRenderer>,
+    /// It takes the place of the default one when a request has tools.
+    tool_use_template: Option<ChatRenderer>,
 }
 
 impl Input {
@@ -63,13 +71,18 @@ impl Input {
 
 impl Prompter {
     pub fn new(tokenizer: Arc<Tokenizer>, metadata: &Metadata) -> Result<Self> {
-        let template =
-            metadata.chat_template.as_ref().map(|source| ChatTemplate::new(source, &metadata.named_tokens));
-        Ok(Self {
-            special_tokens: SpecialTokens::new(&tokenizer)?,
-            template: template.transpose()?,
-            tokenizer,
-        })
+        let prepare = |source: &Option<String>| {
+            source.as_ref().map(|source| ChatRenderer::new(source, &metadata.named_tokens)).transpose()
+        };
+        let default_template = prepare(&metadata.chat_template)?;
+        let tool_use_template = prepare(&metadata.tool_use_template)?;
+        let is_used = |text: &str| {
+            default_template.iter().chain(&tool_use_template).any(|template| template.uses(text))
+                || metadata.named_tokens.values().any(|token| token == text)
+                || PLAIN_TOOL_TAGS.contains(&text)
+        };
+        let markup = Markup::new(tokenizer.clone(), is_used)?;
+        Ok(Self { tokenizer, markup, default_template, tool_use_template })
     }
 
     /// Text that can't have as few as `context_length` tokens is refused without being encoded.
@@ -83,29 +96,26 @@ impl Prompter {
         if fewest > context_length {
             return Err(FieldError::prompt_too_long(format_args!("at least {fewest}"), context_length));
         }
-        let tokens = if is_chat {
-            self.special_tokens.encode(&text, &self.tokenizer)
-        } else {
-            self.tokenizer.encode_prompt(&text)
-        };
+        let tokens = if is_chat { self.markup.encode(&text) } else { self.tokenizer.encode_prompt(&text) };
         tokens.map_err(|error| FieldError::new("prompt", format!("cannot be split into tokens: {error}")))
     }
 
+    /// What the template for requests with tools makes of these variables. None if it refuses them.
+    pub fn render_with_tools(&self, variables: &serde_json::Value) -> Option<String> {
+        self.renderer(true)?.template.render(variables).ok()
+    }
+
+    fn renderer(&self, has_tools: bool) -> Option<&ChatRenderer> {
+        self.tool_use_template.as_ref().filter(|_| has_tools).or(self.default_template.as_ref())
+    }
+
     fn render(&self, conversation: Conversation) -> Result<String, FieldError> {
-        let Some(template) = &self.template else {
+        let Some(renderer) = self.renderer(!conversation.tools.is_empty()) else {
             return Err(FieldError::new(
                 "messages",
                 "need a chat template, and this model has none; send a prompt",
             ));
         };
-        if conversation.variables.contains_key("reasoning_effort") && !template.mentions("reasoning_effort") {
-            return Err(FieldError::new(
-                "reasoning_effort",
-                "means nothing to this model; see thinking_token_budget",
-            ));
-        }
-        template.render(&conversation.into_variables(template, &self.special_tokens)?).map_err(|error| {
-            FieldError::new("messages", format!("were refused by the chat template: {error}"))
-        })
+        renderer.render(conversation, &self.markup)
     }
 }

@@ -4,34 +4,47 @@
 use std::fmt::Write;
 
 use minijinja::{
-    Error, ErrorKind, Value,
-    value::{Kwargs, ValueKind},
+    Error, Value,
+    value::{Rest, ValueKind},
 };
 
-use super::literal::MARK;
+use super::{
+    arguments::{FilterArguments, bind},
+    invalid,
+    printing::repr,
+};
+use crate::prompt::literal::MARK;
 
 struct Style {
     ensure_ascii: bool,
     sort_keys: bool,
-    indent: Option<usize>,
+    /// What each level of nesting is indented by.
+    indent: Option<String>,
     item_separator: String,
     key_separator: String,
 }
 
-pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let indent: Option<usize> = options.get("indent")?;
-    let (item_separator, key_separator) = match options.get::<Option<Value>>("separators")? {
+/// Bounds an indent, which may come from a request.
+const MAX_INDENT: i64 = 1024;
+
+pub fn tojson(value: &Value, arguments: FilterArguments) -> Result<String, Error> {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(arguments.0, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = indent.value().map(|indent| match indent.as_i64() {
+        Some(spaces) => " ".repeat(spaces.clamp(0, MAX_INDENT) as usize),
+        None => indent.to_string(),
+    });
+    let (item_separator, key_separator) = match separators.value() {
         Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let style = Style {
-        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
-        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        ensure_ascii: ensure_ascii.is_true(),
+        sort_keys: sort_keys.is_true(),
         indent,
         item_separator,
         key_separator,
     };
-    options.assert_all_used()?;
     let mut json = String::new();
     style.write(value, 0, &mut json)?;
     Ok(json)
@@ -39,8 +52,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
 
 /// What `json.dumps` makes of a value, with its characters left as they are.
 pub fn python_json(value: &serde_json::Value) -> String {
-    let no_options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
-    tojson(&minijinja::value::Serde(value).into(), no_options).expect("JSON can be written as JSON")
+    tojson(&minijinja::value::Serde(value).into(), Rest(Vec::new())).expect("JSON can be written as JSON")
 }
 
 impl Style {
@@ -48,15 +60,10 @@ impl Style {
         match value.kind() {
             ValueKind::None => json.push_str("null"),
             ValueKind::Bool => write!(json, "{}", value.is_true())?,
-            ValueKind::Number => write!(json, "{value}")?,
+            ValueKind::Number => json.push_str(&repr(value)),
             ValueKind::String => self.write_string(&value.to_string(), json)?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.write_items(value, depth, json)?,
-            kind => {
-                return Err(Error::new(
-                    ErrorKind::InvalidOperation,
-                    format!("{kind} cannot be written as JSON"),
-                ));
-            }
+            kind => return Err(invalid(format!("{kind} cannot be written as JSON"))),
         }
         Ok(())
     }
@@ -74,7 +81,12 @@ impl Style {
             }
             self.break_line(depth + 1, json);
             if is_map {
-                self.write_string(&item.to_string(), json)?;
+                // A key that is no string is written as JSON, and then quoted.
+                let mut key = item.as_str().unwrap_or_default().to_owned();
+                if item.kind() != ValueKind::String {
+                    self.write(item, depth, &mut key)?;
+                }
+                self.write_string(&key, json)?;
                 json.push_str(&self.key_separator);
                 self.write(&collection.get_item(item)?, depth + 1, json)?;
             } else {
@@ -89,9 +101,9 @@ impl Style {
     }
 
     fn break_line(&self, depth: usize, json: &mut String) {
-        if let Some(indent) = self.indent {
+        if let Some(indent) = &self.indent {
             json.push('\n');
-            json.extend(std::iter::repeat_n(' ', indent * depth));
+            json.push_str(&indent.repeat(depth));
         }
     }
 
