@@ -30,6 +30,13 @@ if [ -n "$libraries" ]; then
   done
 fi
 install --strip "$weft" "$prefix/bin/weft"
+# The built binary's RUNPATH ends with the builder's own libtorch, a folder that anyone might own on another machine.
+# Overwriting that part with zeros ends the string early and moves nothing else in the file.
+builders=:$packages/torch/lib
+for offset in $(LC_ALL=C grep -aboF -- "$builders" "$prefix/bin/weft" | cut -d: -f1); do
+  head -c "$(printf %s "$builders" | wc -c)" /dev/zero |
+    dd of="$prefix/bin/weft" bs=1 seek="$offset" conv=notrunc status=none
+done
 install -m 644 "$root/LICENSE" "$prefix/share/doc/weft"
 "$weft" completions bash >"$prefix/share/bash-completion/completions/weft"
 "$weft" completions zsh >"$prefix/share/zsh/site-functions/_weft"

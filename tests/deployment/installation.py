@@ -1,6 +1,7 @@
 """Each way of installing Weft serves a model without the checkout. `make test-install` runs these."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -42,6 +43,13 @@ def test_the_archive_runs_wherever_it_is_unpacked(tmp_path, files_used_in_servin
     (tmp_path / "link").symlink_to(moved / "bin/weft")
     assert run(tmp_path / "link", "--version").startswith("weft ")
     assert is_self_contained(files_used_in_serving(moved / "bin/weft"))
+
+
+def test_the_installed_binary_searches_only_its_own_libraries(tmp_path):
+    run("scripts/install.sh", tmp_path, "cpu")
+    dynamic = run("readelf", "--dynamic", tmp_path / "bin/weft")
+    assert re.findall(r"R(?:UN)?PATH.*\[(.*)\]", dynamic) == ["$ORIGIN/../lib/weft/torch/lib"]
+    assert run(tmp_path / "bin/weft", "--version").startswith("weft ")
 
 
 def test_make_install_brings_completions_and_uninstall_leaves_no_file(tmp_path, files_used_in_serving):
