@@ -56,7 +56,7 @@ def test_models_are_placed_explained_replaced_and_removed(etcd, tiny):
         eventually(lambda: problems(cluster, "one") == ["plain: not labelled pool=fast"])
         assert "hidden_act is gelu" in cluster.admin(*tiny("odd", hidden_act="gelu")).stderr
         # One block of its cache is larger than a worker's whole cache.
-        cluster.admin(*tiny("odd", layers=1000, head_dim=1024))
+        cluster.admin(*tiny("odd", layers=1000, head_dim=512))
         eventually(lambda: any("--kv-cache" in problem for problem in problems(cluster, "odd")))
         assert "odd: plain: loading failed" in cluster.admin("status").stdout
         assert router.json("/v1/completions", {**ASK, "model": "odd"}, 503)["error"]["message"].startswith("no worker")

@@ -1,7 +1,6 @@
 """Downloading from a Hub that misbehaves, and sharing the cache with `huggingface_hub`."""
 
 import base64
-import contextlib
 import fcntl
 import os
 import pty
@@ -238,18 +237,16 @@ def test_only_the_hubs_origin_gets_credentials(hub, has_password):
 
 @pytest.mark.parametrize("is_disabled", ["", "1"])
 def test_progress_shows_on_a_terminal_unless_it_is_disabled(hub, is_disabled):
-    hub.interfere = on_get(WEIGHTS, zeroed)
     env = os.environ | hub.env | {"TERM": "xterm", "HF_HUB_DISABLE_PROGRESS_BARS": is_disabled}
     screen, terminal = pty.openpty()
-    command = [WEFT, "serve", MODEL, "--http-port=0", "--grpc-port=0"]
-    with subprocess.Popen(command, env=env, stderr=terminal), open(screen, "rb", buffering=0) as output:
+    command = [WEFT, "serve", MODEL, SMALL, "--http-port=0", "--grpc-port=0"]
+    with subprocess.Popen(command, env=env, stderr=terminal) as process, open(screen, "rb", buffering=0) as output:
         os.close(terminal)
         shown = b""
-        # Reading fails once the process has ended.
-        with contextlib.suppress(OSError):
-            while chunk := output.read(4096):
-                shown += chunk
-    assert b"cannot download" in shown and (b" left" in shown) == (not is_disabled)
+        while b"of weights" not in shown:
+            shown += output.read(4096)
+        process.kill()
+    assert (b" left" in shown) == (not is_disabled)
 
 
 def test_a_model_without_safetensors_is_refused_with_the_fix(hub):

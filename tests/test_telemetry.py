@@ -287,7 +287,7 @@ def test_one_trace_follows_a_request_over_a_crash_and_a_drain(tiny, tmp_path, ap
 def test_a_worker_whose_model_cannot_load_stays_alive_says_why_and_takes_another(tiny, tmp_path):
     with Etcd(tmp_path, members=1) as etcd, Cluster(etcd, {"WEFT_METRICS_PORT": "0"}) as cluster:
         controller, worker = cluster.controller(), cluster.worker("w")
-        broken = tiny_model(tmp_path / "broken", num_hidden_layers=1000, head_dim=1024)
+        broken = tiny_model(tmp_path / "broken", num_hidden_layers=1000, head_dim=512)
         cluster.admin("model", "add", broken, "--name=broken", "--random-weights")
         eventually(lambda: "--kv-cache" in cluster.admin("status").stdout and "--kv-cache" in worker.log)
         assert Scrape(controller).total("weft_controller_workers", weft_state="failed") == 1
