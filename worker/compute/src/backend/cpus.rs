@@ -33,13 +33,16 @@ impl Cpus {
             threads: options.threads.map_or((cores / workers).max(1), NonZeroUsize::get),
             memory: memory::available_on_host()? / workers as u64,
             #[cfg(target_arch = "x86_64")]
-            instructions: InstructionSet::available()
-                .first()
-                .copied()
-                .filter(|_| options.kernels == Kernels::Tuned),
+            instructions: match options.kernels {
+                Kernels::Tuned => InstructionSet::available().first().copied(),
+                Kernels::Avx2 => InstructionSet::available().into_iter().find(|set| set.is_avx2()),
+                Kernels::Reference => None,
+            },
         };
         let kernels = match options.kernels {
-            Kernels::Tuned => "the reference kernels, since none are tuned for this processor".to_owned(),
+            Kernels::Tuned | Kernels::Avx2 => {
+                "the reference kernels, since none are tuned for this processor".to_owned()
+            }
             Kernels::Reference => "the reference kernels".to_owned(),
         };
         #[cfg(target_arch = "x86_64")]

@@ -33,7 +33,7 @@ impl Gpus {
             DeviceChoice::Auto => format!("the NVIDIA driver shows {}", cards.len()),
             _ => "--device cuda asks for it".to_owned(),
         };
-        let kernels = if options.kernels == Kernels::Tuned { "tuned CUDA" } else { "reference" };
+        let kernels = if options.kernels == Kernels::Reference { "reference" } else { "tuned CUDA" };
         tracing::info!("running on GPUs, because {reason}, with the {kernels} kernels");
         Ok(Self { libraries, cards, options, workers })
     }

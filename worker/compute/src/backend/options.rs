@@ -19,7 +19,8 @@ pub struct DeviceOptions {
     /// The KV cache of each worker, or of each GPU [default: up to 4GiB on a CPU, the free memory on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
     pub kv_cache: Option<u64>,
-    /// tuned is fast, and on a CPU exactly reproducible. reference is plain libtorch.
+    /// tuned is fast, and on a CPU exactly reproducible. avx2 is tuned without AVX-512, so that
+    /// processors with and without it give the same replies. reference is plain libtorch.
     #[arg(long, default_value = "tuned")]
     pub kernels: Kernels,
     /// Launches a decode step's kernels one by one instead of replaying a CUDA graph.
@@ -48,6 +49,7 @@ pub enum DtypeChoice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kernels {
     Tuned,
+    Avx2,
     Reference,
 }
 

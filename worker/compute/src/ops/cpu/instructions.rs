@@ -36,6 +36,10 @@ impl InstructionSet {
         levels.into_iter().filter(|&(_, present)| present).map(|(level, _)| Self(level)).collect()
     }
 
+    pub fn is_avx2(self) -> bool {
+        self.0 == Level::Avx2
+    }
+
     /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
     #[inline(always)]
     pub(super) fn run<T>(self, work: impl FnOnce() -> T) -> T {
@@ -56,6 +60,6 @@ fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
 
 impl fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if self.0 == Level::Avx2 { "AVX2" } else { "AVX-512" })
+        formatter.write_str(if self.is_avx2() { "AVX2" } else { "AVX-512" })
     }
 }
