@@ -80,19 +80,31 @@ fn main() -> ExitCode {
     });
     let Arguments { command, logging } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match logging.start().and_then(|()| run(command)) {
-        Ok(()) => ExitCode::SUCCESS,
+    let code = match logging.start().and_then(|()| run(command)) {
+        Ok(()) => 0,
         // A reader such as `head` has all that it wanted.
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
         {
-            ExitCode::SUCCESS
+            0
         }
         Err(error) => {
             logging.report(&error);
-            ExitCode::FAILURE
+            1
         }
-    }
+    };
+    let _ = io::stdout().flush();
+    exit(code)
+}
+
+#[cfg(feature = "worker")]
+fn exit(code: u8) -> ExitCode {
+    weft_compute::exit_at_once(code)
+}
+
+#[cfg(not(feature = "worker"))]
+fn exit(code: u8) -> ExitCode {
+    code.into()
 }
 
 fn run(command: Command) -> Result<()> {

@@ -19,6 +19,13 @@ pub use self::{
 };
 pub use weft_core::model::architecture::Dtype;
 
+/// Ends the process without running libtorch's destructors. They would pull its state away under a thread that is
+/// still loading or running a model, which then panics.
+pub fn exit_at_once(code: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}
+
 /// libtorch's name for a dtype.
 fn kind(dtype: Dtype) -> tch::Kind {
     match dtype {
