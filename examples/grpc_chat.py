@@ -14,6 +14,7 @@ client = services.InferenceStub(grpc.insecure_channel(address))
 
 request = messages.GenerateRequest(
     messages=[{"role": "user", "content": "What is the capital of France?"}],
+    sampling={"temperature": 0},
     ending={"max_tokens": 40},
 )
 for piece in client.GenerateStream(request):

@@ -11,6 +11,7 @@ model = client.models.list().data[0].id
 stream = client.chat.completions.create(
     model=model,
     messages=[{"role": "user", "content": "What is the capital of France?"}],
+    temperature=0,
     max_tokens=40,
     stream=True,
 )

@@ -13,6 +13,7 @@ models:
     # pool: h100          needed if there are several
     # replicas: 2         default: an equal share of the pool's remaining workers
     # blockedPhrases: []
+    # defaultPreset: precise  default: what the checkpoint recommends
     # randomWeights: false
 # Removes models that are not in the list, also those from `weft model add`.
 pruneModels: true
@@ -74,7 +75,7 @@ pools: {}
 
 router:
   replicas: 2
-  settings: {}  # routing, maxStreams
+  settings: {}  # routing, maxStreams, corsOrigins
   presets: {}  # more sampling presets, like {terse: {temperature: 0.2}}
   maxUnavailable: 1
   autoscaling:
@@ -118,6 +119,7 @@ service:
   annotations: {}
 
 # Two, since ingress controllers choose a back end's protocol by annotation. An empty host makes none.
+# The limits and timeouts that ingress-nginx needs are annotated by default. Your annotations replace them by name.
 ingress:
   http: {host: "", className: "", tlsSecret: "", annotations: {}}
   grpc: {host: "", className: "", tlsSecret: "", annotations: {}}

@@ -44,19 +44,19 @@ def test_joined_deltas_equal_the_whole_reply_at_every_length(server):
 
 
 def test_a_reply_can_be_sent_back_as_the_client_holds_it(server):
-    first = server.openai.chat.completions.with_raw_response.create(model="smol", messages=QUESTION)
+    first = server.openai.chat.completions.with_raw_response.create(model="smol", messages=QUESTION, temperature=0)
     assert first.headers["x-weft-worker"] == "worker-0" and first.headers["x-request-id"] in first.parse().id
     assert first.parse().choices[0].finish_reason == "stop"
     parts = [{"type": "text", "text": "And the capital of Italy?"}]
     messages = [*QUESTION, first.parse().choices[0].message.model_dump(), {"role": "user", "content": parts}]
-    second = server.openai.chat.completions.create(model="smol", messages=messages, max_tokens=20)
+    second = server.openai.chat.completions.create(model="smol", messages=messages, max_tokens=20, temperature=0)
     assert "Rome" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens >= 32
 
 
 def test_usage_comes_last_or_all_along(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
-    chunks = server.events(CHAT, {"messages": QUESTION, "max_tokens": 3, "stream_options": options})
+    chunks = server.events(CHAT, {"messages": QUESTION, "max_tokens": 3, "min_tokens": 3, "stream_options": options})
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [0, 1, 2, 3, 3]
     assert chunks[-1]["choices"] == [] and chunks[0]["choices"][0]["delta"]["role"] == "assistant"
 
@@ -73,7 +73,8 @@ def test_the_clients_stream_helper_joins_several_choices(server):
 
 def test_grpc_names_each_way_of_ending(server):
     def end(**ending):
-        (choice,) = server.grpc.Generate(pb.GenerateRequest(messages=QUESTION, ending=ending)).choices
+        request = pb.GenerateRequest(messages=QUESTION, sampling={"temperature": 0}, ending=ending)
+        (choice,) = server.grpc.Generate(request).choices
         reason = decoding.FinishReason.Name(choice.finish_reason).removeprefix("FINISH_REASON_")
         return reason, choice.text, choice.stop_string, choice.stop_token_id
 
@@ -117,8 +118,8 @@ def test_a_special_token_spelled_in_a_message_stays_text(server):
         (CHAT, {"messages": QUESTION, "use_beam_search": True, "stream": True}, 400, "use_beam_search cannot"),
         (COMPLETIONS, {"prompt": ""}, 400, "prompt is empty"),
         (COMPLETIONS, {"prompt": [5, 49152]}, 400, "token id 49152, outside the vocabulary of 49152"),
-        (COMPLETIONS, {"prompt": [5] * 8192}, 400, "has 8192 tokens, which leaves no room for a reply in the"),
-        (COMPLETIONS, {"prompt": "word " * 2_000_000}, 400, "maximum context length of 8192"),
+        (COMPLETIONS, {"prompt": [5] * 8192}, 400, "resulted in 8192 tokens, so the prompt is too long"),
+        (COMPLETIONS, {"prompt": "word " * 2_000_000}, 400, "maximum context length is 8192"),
         (COMPLETIONS, {"prompt": "x" * 2**24}, 413, "limit of 16 MiB"),
         ("/v1/embeddings", {}, 404, "/v1/embeddings"),
         (COMPLETIONS, None, 405, "GET"),

@@ -26,11 +26,14 @@ def test_chat_remembers_and_answers_as_the_api_does(server):
     messages, expected = [], ""
     for line in [QUESTION, "And of Italy?"]:
         messages.append({"role": "user", "content": line})
-        reply = server.json("/v1/chat/completions", {"messages": messages, "max_tokens": 12})["choices"][0]["message"]
+        body = {"messages": messages, "max_tokens": 12, "preset": "chat"}
+        reply = server.json("/v1/chat/completions", body)["choices"][0]["message"]
         messages.append(reply)
         expected += reply["content"] + "\n"
     printed = weft("chat", "--url", server.grpc_address, "--max-tokens=12", input=f"{QUESTION}\nAnd of Italy?\n")
     assert printed.stdout.replace("> ", "") == expected
+    assert printed.stderr.startswith("Using --preset chat")
+    assert weft("chat", "--url", server.grpc_address, "--temperature=0", input="").stderr == ""
 
 
 def test_bench_measures_over_both_apis(server):
@@ -49,9 +52,10 @@ def test_presets_and_blocked_phrases_as_windows_saves_them(tmp_path):
     with Server("--presets", presets, "--blocked-phrases", phrases) as server:
         assert server.complete("Hi", preset="stutter", max_tokens=2)["text"] == " the the"
         messages = [{"role": "user", "content": QUESTION}]
-        (choice,) = server.json("/v1/chat/completions", {"messages": messages})["choices"]
+        (choice,) = server.json("/v1/chat/completions", {"messages": messages, "temperature": 0})["choices"]
         assert (choice["message"]["content"], choice["finish_reason"]) == ("The capital of France ", "content_filter")
-        (choice,) = server.grpc.Generate(pb.GenerateRequest(messages=messages, logprobs=0)).choices
+        request = pb.GenerateRequest(messages=messages, sampling={"temperature": 0}, logprobs=0)
+        (choice,) = server.grpc.Generate(request).choices
         assert (choice.finish_reason, len(choice.logprobs)) == (decoding.FINISH_REASON_CONTENT_FILTER, 4)
 
     presets.write_text('{"wild": {"top_p": 7}}')

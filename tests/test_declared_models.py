@@ -54,6 +54,21 @@ def commits(cluster):
     return {model["name"]: model["revision"][0] for model in cluster.status()["models"]}
 
 
+def test_a_default_preset_is_kept_in_the_spec_and_reaches_the_routers(cluster, apply):
+    cluster.controller()
+    cluster.worker("one")
+    router = cluster.router()
+    apply(tiny("smol", "default_preset: greedy"))
+    cluster.admin("model", "scale", "smol", 1)
+    cluster.admin("model", "wait", "smol")
+    assert cluster.status()["models"][0]["default_preset"] == "greedy"
+    eventually(lambda: router.request("/health").status == 200)
+    assert router.complete("a", seed=1) == router.complete("a", seed=2) != router.complete("a", seed=1, temperature=9)
+
+    apply(tiny("smol", "default_preset: unknown"))
+    eventually(lambda: b"this router lacks a preset" in router.request("/v1/completions", {"prompt": "a"}).read())
+
+
 def test_applying_again_keeps_each_commit_until_another_is_named(cluster, apply, publish):
     cluster.controller()
     apply(tiny("old"))

@@ -75,6 +75,14 @@ def test_damaged_bytes_never_enter_the_cache(hub, name, damage, cause):
     assert (hub.snapshot / name).read_bytes() == hub.files[name]
 
 
+def test_a_web_page_without_a_hash_is_not_taken_for_a_file(hub):
+    page = Answer(200, {"Content-Type": "text/html", "ETag": 'W/"abc-12"', "X-Repo-Commit": COMMIT}, b"<html>")
+    hub.interfere = lambda request, _: request.name == "chat_template.jinja" and page
+    assert "does not answer as the Hugging Face Hub does" in refusal(MODEL, env=hub.env)
+    hub.interfere = lambda *_: None
+    serve(hub)
+
+
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize("trouble", [Answer(429, {"Retry-After": "0"}), Answer(502)], ids=["429", "502"])
 def test_passing_trouble_is_retried(hub, method, trouble):

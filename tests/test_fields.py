@@ -134,6 +134,7 @@ def test_http_reads_the_usual_spellings_of_off(server):
     plain = by_http(server, HOT)
     for off in [{"top_k": 0}, {"top_k": -1}, {"min_p": 0}, {"mirostat_mode": 0}, {"top_p": 1}, {"stop": None}]:
         assert by_http(server, {**HOT, **off}) == plain
+    assert by_http(server, {**HOT, "stop": ""}) == plain
     for least in [0, 1e-9]:
         assert by_http(server, {**HOT, "top_p": least}) == by_http(server, GREEDY)
 

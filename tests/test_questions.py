@@ -34,7 +34,8 @@ def text(value):
 
 
 def message(instructions, options, known):
-    request = f"Options: {', '.join(map(text, options))}\nAnswer in JSON with the option that fits the text best."
+    demand = 'Answer in JSON, with "answer" set to the option that fits the text best.'
+    request = f"Options: {', '.join(map(text, options))}\n{demand}"
     return f'Text: """{CONTEXT}"""\n\n{known}{instructions}\n{request}'
 
 
@@ -57,8 +58,8 @@ def expected(folder, message, replies):
     return probabilities
 
 
-def reference(folder, name, instructions, options, shown=None, known=""):
-    replies = [text({name: option}) for option in options]
+def reference(folder, instructions, options, shown=None, known=""):
+    replies = [text({"answer": option}) for option in options]
     return expected(str(folder), message(instructions, shown or options, known), replies)
 
 
@@ -75,7 +76,7 @@ def reference(folder, name, instructions, options, shown=None, known=""):
 )
 def test_probabilities_match_transformers(server_f32, smol_folder, kind, options):
     answer = ask(server_f32, {"a": {**TOPIC, "type": kind, "enum": options}})["answers"]["a"]
-    wanted = reference(smol_folder, "a", TOPIC["instructions"], options)
+    wanted = reference(smol_folder, TOPIC["instructions"], options)
     assert list(answer["probabilities"]) == [option if isinstance(option, str) else text(option) for option in options]
     assert list(answer["probabilities"].values()) == pytest.approx(wanted, abs=1e-3)
     assert sum(answer["probabilities"].values()) == pytest.approx(1, abs=1e-9)
@@ -85,7 +86,7 @@ def test_probabilities_match_transformers(server_f32, smol_folder, kind, options
 def test_each_order_gets_the_temperature_before_the_mean(server_f32, smol_folder):
     mean = [0, 0, 0]
     for order in itertools.permutations(TOPICS):
-        weights = [share**2 for share in reference(smol_folder, "a", TOPIC["instructions"], TOPICS, order)]
+        weights = [share**2 for share in reference(smol_folder, TOPIC["instructions"], TOPICS, order)]
         mean = [total + weight / sum(weights) / 6 for total, weight in zip(mean, weights, strict=True)]
     for mode, permutations in [("argmax", "all"), ("sample", 1000)]:
         reply = ask(server_f32, {"a": {**TOPIC, "permutations": permutations}}, mode=mode, temperature=0.5)
@@ -103,8 +104,18 @@ def test_a_field_sees_the_final_values_of_its_dependencies_and_no_others(server_
         assert list(answers) == list(questions)
         values = {"topic": answers["topic"]["value"], "amount": answers["amount"]}
         known = "".join(["Answers so far:\n", *(f"{name}: {text(values[name])}\n" for name in seen), "\n"])
-        wanted = reference(smol_folder, "refund", REFUND["instructions"], [True, False], known=known if seen else "")
+        wanted = reference(smol_folder, REFUND["instructions"], [True, False], known=known if seen else "")
         assert list(answers["refund"]["probabilities"].values()) == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_name_decides_nothing_unless_it_is_the_only_question(server):
+    def answers(question):
+        return [ask(server, {name: question})["answers"][name] for name in ("topic", "q")]
+
+    for question in [TOPIC, AMOUNT]:
+        assert answers(question)[0] == answers(question)[1]
+    named, opaque = answers({**TOPIC, "instructions": None})
+    assert named != opaque
 
 
 def test_with_all_orders_the_given_one_does_not_matter(server):

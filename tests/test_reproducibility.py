@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cluster import eventually
 from harness import Server
+from telemetry import Scrape
 
 STORY = "The lighthouse keeper counted the ships every night, and wrote their names in a small grey book. " * 2
 SEEDED = {"prompt": STORY, "seed": 11, "temperature": 0.9, "top_p": 0.95, "max_tokens": 40, "logprobs": 3}
@@ -97,7 +99,7 @@ def test_prompt_logprobs_are_the_same_warm_and_cold(server):
     assert server.complete(**request) == server.complete(**request)
 
 
-def test_speculation_changes_no_reply(server):
+def test_speculation_changes_no_reply():
     """The story is told twice and begun again, so that drafts are made, and some are right."""
     pattern = {"regex": r"( [a-z]+){3,9}, and wrote (their|his) names( [a-z]+){1,20}\."}
     variants = [{}, {"stop": ["names in"]}, {"stop_token_ids": [30]}, {"structured_outputs": pattern}, *EXTRAS[1:]]
@@ -111,5 +113,10 @@ def test_speculation_changes_no_reply(server):
         answers = [running.json("/v1/completions", request) for request in requests]
         return [(answer["choices"], answer["usage"]["completion_tokens"]) for answer in answers]
 
-    with Server("--no-speculation") as plain:
-        assert replies(server) == replies(plain)
+    def drafts(running):
+        return [Scrape(running).total(f"weft_worker_{kind}_tokens_total") for kind in ("accepted", "drafted")]
+
+    with Server("--metrics-port=0") as drafting, Server("--metrics-port=0", "--no-speculation") as plain:
+        assert replies(drafting) == replies(plain)
+        eventually(lambda: 0 < drafts(drafting)[0] < drafts(drafting)[1])
+        assert drafts(plain) == [0, 0]

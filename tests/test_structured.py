@@ -102,6 +102,13 @@ def brief(server):
     return {token[0]: 4 for token in tokens if len(token) == 1}
 
 
+@pytest.fixture(scope="module")
+def curt(server):
+    """A bias that ends each value as soon as its schema allows, so that every reply finishes whatever is drawn."""
+    biases = {'"': 100, "}": 75, "]": 75, "Z": 75, ",": 50}
+    return {server.json("/tokenize", {"prompt": text})["tokens"][0]: bias for text, bias in biases.items()}
+
+
 def fill(server, schema, **fields):
     """The choices that end in EOS, each checked against the schema. None if the schema is refused."""
     body = {"messages": ask("Give a short example in JSON."), "structured_outputs": {"json": schema}, "seed": 1}
@@ -117,14 +124,14 @@ def fill(server, schema, **fields):
 
 
 @pytest.mark.parametrize("model", [Owner, Tree])
-def test_schemas_as_pydantic_writes_them(server, brief, model):
-    finished = fill(server, model.model_json_schema(), n=4, max_tokens=200, logit_bias=brief)
-    assert len([model.model_validate_json(text) for text in finished]) >= 3
+def test_schemas_as_pydantic_writes_them(server, curt, model):
+    finished = fill(server, model.model_json_schema(), n=4, max_tokens=300, logit_bias=curt)
+    assert len([model.model_validate_json(text) for text in finished]) == 4
 
 
 @pytest.mark.parametrize("schema", ZOD_SCHEMAS, ids=["zod4", "zod3"])
-def test_schemas_as_zod_writes_them(server, brief, schema):
-    assert len(fill(server, schema, n=4, max_tokens=150, logit_bias=brief)) >= 2
+def test_schemas_as_zod_writes_them(server, curt, schema):
+    assert len(fill(server, schema, n=4, max_tokens=150, logit_bias=curt)) == 4
 
 
 @pytest.mark.corpus
@@ -164,7 +171,7 @@ def test_a_two_turn_tool_loop(server):
     assert (first.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
 
     messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Paris."}]
-    reply = chat.create(model="smol", messages=messages, tools=[WEATHER], max_tokens=30)
+    reply = chat.create(model="smol", messages=messages, tools=[WEATHER], max_tokens=30, temperature=0)
     second, second_usage = reply.choices[0], reply.usage
     assert second.message.content and not second.message.tool_calls
     assert second_usage.prompt_tokens_details.cached_tokens > 100
@@ -204,3 +211,11 @@ def test_a_constrained_reply_is_the_same_alone_and_among_others(server):
     alone = [server.json(CHAT, request)["choices"] for request in requests]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda request: server.json(CHAT, request)["choices"], requests)) == alone
+
+
+@pytest.mark.parametrize("options", [['print("a")', 'print("b")'], ['Inches (")', 'He said "no."', '""', "\\"]])
+def test_an_enum_string_may_have_quotes_in_it(server, options):
+    schema = {"type": "array", "minItems": 3, "maxItems": 3, "items": {"enum": options}}
+    for seed in range(4):
+        reply = server.complete("A list:", structured_outputs={"json": schema}, seed=seed, temperature=2, max_tokens=99)
+        jsonschema.validate(json.loads(reply["text"]), schema)

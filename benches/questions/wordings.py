@@ -20,6 +20,11 @@ WORDINGS = {
         'Text: """{text}"""\n\n{question}\nOptions: {quoted}\nAnswer in JSON with the option that fits the text best.',
         '{{"intent": "{option}"}}',
     ),
+    "neutral key": (
+        'Text: """{text}"""\n\n{question}\nOptions: {quoted}\n'
+        'Answer in JSON, with "answer" set to the option that fits the text best.',
+        '{{"answer": "{option}"}}',
+    ),
 }
 
 

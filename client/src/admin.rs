@@ -55,6 +55,9 @@ pub struct Add {
     /// Phrases that replies must not contain, one on each line. A reply ends before one.
     #[arg(long, value_name = "FILE")]
     blocked_phrases: Option<PathBuf>,
+    /// The preset that fills the sampling fields which a request leaves unset: a built-in one, or the routers' own.
+    #[arg(long, value_name = "NAME")]
+    default_preset: Option<String>,
     /// Makes up the weights, for sizing and benchmarks.
     #[arg(long)]
     random_weights: bool,
@@ -159,6 +162,7 @@ impl Add {
                 .map(read_phrases)
                 .transpose()?
                 .unwrap_or_default(),
+            default_preset: self.default_preset.clone(),
             random_weights: self.random_weights,
         })
     }
@@ -202,6 +206,7 @@ fn models(status: &ClusterStatus) -> String {
             ready,
             model.tensor_parallel.to_string(),
             model.blocked_phrases.to_string(),
+            model.default_preset().into(),
             source,
         ]
     });
@@ -209,7 +214,8 @@ fn models(status: &ClusterStatus) -> String {
         .models
         .iter()
         .flat_map(|model| model.problems.iter().map(|problem| format!("\n {}: {problem}", model.name)));
-    table(["MODEL", "READY", "TP", "BLOCKED PHRASES", "SOURCE"], rows) + &problems.collect::<String>()
+    table(["MODEL", "READY", "TP", "BLOCKED PHRASES", "PRESET", "SOURCE"], rows)
+        + &problems.collect::<String>()
 }
 
 fn workers(status: &ClusterStatus) -> String {

@@ -4,12 +4,15 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use rustyline::{DefaultEditor, error::ReadlineError};
-use weft_proto::v1::GenerateRequest;
+use weft_proto::v1::{GenerateRequest, ListModelsRequest, Sampling};
 
 use crate::{
-    connection::{Client, RequestOptions, connect, message},
+    connection::{Client, RequestOptions, connect, explain, message},
     print,
 };
+
+/// Small models ramble at temperature 1, and fall into loops at 0 without a penalty.
+const FALLBACK_PRESET: &str = "chat";
 
 #[derive(Debug, clap::Args)]
 pub struct Chat {
@@ -26,6 +29,10 @@ impl Chat {
         );
         self.options.ending.max_tokens.get_or_insert(u32::MAX);
         let mut client = connect(&self.options.url, &self.options.credentials).await?;
+        if self.options.sampling == Sampling::default() && self.has_no_defaults(&mut client).await? {
+            eprintln!("Using --preset {FALLBACK_PRESET}, since the model recommends no sampling settings.");
+            self.options.sampling.preset = Some(FALLBACK_PRESET.into());
+        }
         let is_interactive = io::stdin().is_terminal();
         if is_interactive {
             eprintln!("/clear starts afresh, Ctrl-C stops a reply, Ctrl-D leaves.");
@@ -48,6 +55,13 @@ impl Chat {
                 },
             }
         }
+    }
+
+    async fn has_no_defaults(&self, client: &mut Client) -> Result<bool> {
+        let models = client.list_models(ListModelsRequest {}).await.map_err(explain)?.into_inner().models;
+        let model =
+            models.iter().find(|model| self.options.model.as_ref().is_none_or(|name| *name == model.name));
+        Ok(model.is_some_and(|model| model.default_sampling == Some(Sampling::default())))
     }
 }
 

@@ -97,6 +97,7 @@ impl Admin for AdminService {
             blocked_phrases,
             random_weights,
             revision,
+            default_preset,
         } = request.into_inner();
         let refuse =
             |field| move |error: anyhow::Error| FieldError::new(field, format!("cannot be used: {error:#}"));
@@ -104,13 +105,22 @@ impl Admin for AdminService {
         let replicas = at_most("replicas", replicas.unwrap_or(1), 0, MAX_REPLICAS)?;
         let tensor_parallel = at_most("tensor_parallel", tensor_parallel.unwrap_or(1), 1, MAX_RANKS)?;
         check_blocked_phrases(&blocked_phrases)?;
+        default_preset.as_deref().map(check_name).transpose().map_err(refuse("default_preset"))?;
         let source = if revision.is_empty() {
             ModelSource::pin(&model, random_weights).await.map_err(refuse("model"))?
         } else {
             at_commit(model, revision, random_weights).map_err(refuse("revision"))?
         };
         let weight_bytes = source.inspect(tensor_parallel).await.map_err(refuse("model"))?;
-        let spec = ModelSpec { source, replicas, tensor_parallel, weight_bytes, selector, blocked_phrases };
+        let spec = ModelSpec {
+            source,
+            replicas,
+            tensor_parallel,
+            weight_bytes,
+            selector,
+            blocked_phrases,
+            default_preset,
+        };
         self.change(&[], &[Write::put(Key::Model(&name), &spec)]).await
     }
 

@@ -62,6 +62,7 @@ fn model(cluster: &Cluster, name: &str, spec: &ModelSpec) -> ModelStatus {
         replicas: spec.replicas as u32,
         ready: ready as u32,
         tensor_parallel: spec.tensor_parallel as u32,
+        default_preset: spec.default_preset.clone(),
         blocked_phrases: spec.blocked_phrases.len() as u32,
         problems: if ready < spec.replicas { problems } else { Vec::new() },
     }

@@ -23,6 +23,10 @@
   {{- if not (hasKey $pools $pool) -}}
     {{- fail (printf "models[%d].pool: must be one of %s, not %q" $index (keys $pools | sortAlpha | join ", ") $pool) -}}
   {{- end -}}
+  {{- $presets := concat (list "chat" "creative" "greedy" "precise") (keys $.Values.router.presets) -}}
+  {{- if and .defaultPreset (not (has .defaultPreset $presets)) -}}
+    {{- fail (printf "models[%d].defaultPreset: must be one of %s, not %q" $index ($presets | uniq | sortAlpha | join ", ") .defaultPreset) -}}
+  {{- end -}}
   {{- if hasPrefix "/" .model -}}
     {{- if not $.Values.modelVolume }}{{ fail (printf "models[%d].model: a folder needs modelVolume" $index) }}{{ end -}}
     {{- if .revision }}{{ fail (printf "models[%d].revision: a folder has no commits" $index) }}{{ end -}}
@@ -56,7 +60,8 @@
       "tp" (max $pool.gpus 1)
       "selector" (dict "pool" $poolName)
       "blocked_phrases" (.blockedPhrases | default list)
-      "random_weights" (.randomWeights | default false))) -}}
+      "random_weights" (.randomWeights | default false))
+      (empty .defaultPreset | ternary dict (dict "default_preset" .defaultPreset))) -}}
   {{- end -}}
 {{- end -}}
 {{ toPrettyJson $declared }}

@@ -1,11 +1,17 @@
 {{- /* Only the API's own paths, which leaves /metrics inside the cluster. */}}
 {{- $paths := dict "http" (list "/v1" "/tokenize" "/detokenize" "/openapi.json" "/health") "grpc" (list "/") }}
+{{- /* ingress-nginx takes bodies of 1 MiB and waits 60 seconds by default. A reply that is not streamed may take longer. */}}
+{{- $limits := dict
+  "nginx.ingress.kubernetes.io/proxy-body-size" "16m"
+  "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600"
+  "nginx.ingress.kubernetes.io/proxy-send-timeout" "3600" }}
+{{- $protocols := dict "http" dict "grpc" (dict "nginx.ingress.kubernetes.io/backend-protocol" "GRPC") }}
 {{- range $port, $ingress := .Values.ingress }}
 {{- if $ingress.host }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
-{{ include "weft.metadata" (dict "root" $ "component" "router" "name" (print (include "weft.name" $) "-" $port) "annotations" $ingress.annotations) }}
+{{ include "weft.metadata" (dict "root" $ "component" "router" "name" (print (include "weft.name" $) "-" $port) "annotations" (merge dict ($ingress.annotations | default dict) $limits (get $protocols $port))) }}
 spec:
   {{- with $ingress.className }}
   ingressClassName: {{ quote . }}

@@ -9,7 +9,7 @@ use tonic::Status;
 use weft_core::{
     cluster::{Cluster, Store, WorkerState},
     model::{Metadata, ModelSource, Tokenizer, Weights},
-    request::FieldError,
+    request::{FieldError, Presets},
 };
 use weft_proto::v1;
 
@@ -19,6 +19,7 @@ use crate::{
     protocol::Protocol,
     routing::{Candidate, Pool, PoolSettings},
     telemetry::{Call, ModelCounts},
+    tools,
 };
 
 const LOAD_RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -40,6 +41,7 @@ pub struct Served {
     pub model: Arc<Model>,
     pub context_length: usize,
     pub blocked_phrases: Option<Arc<Phrases>>,
+    default_preset: Option<String>,
 }
 
 /// All that goes by one name. While a spec changes, two versions have workers.
@@ -48,6 +50,7 @@ struct Entry {
     versions: Vec<Version>,
     phrases: Vec<String>,
     blocked_phrases: Option<Arc<Phrases>>,
+    default_preset: Option<String>,
     counts: Arc<ModelCounts>,
 }
 
@@ -133,12 +136,13 @@ impl Catalog {
         }
     }
 
-    pub fn list(&self) -> Vec<v1::Model> {
-        let describe = |Served { model, context_length, .. }| v1::Model {
-            name: model.name.clone(),
-            context_length: context_length as u32,
-            vocab_size: model.metadata.vocab_size as u32,
-            workers: model.pool.len() as u32,
+    pub fn list(&self, presets: &Presets) -> Vec<v1::Model> {
+        let describe = |served: Served| v1::Model {
+            name: served.model.name.clone(),
+            context_length: served.context_length as u32,
+            vocab_size: served.model.metadata.vocab_size as u32,
+            workers: served.model.pool.len() as u32,
+            default_sampling: served.default_sampling(presets).ok(),
         };
         self.entries.read().values().filter_map(Entry::served).map(describe).collect()
     }
@@ -160,10 +164,24 @@ pub fn unavailable(name: &str) -> Status {
     Status::unavailable(format!("no worker can serve model {name:?} now"))
 }
 
+impl Served {
+    /// What the sampling fields that a request leaves unset fall back to.
+    pub fn default_sampling(&self, presets: &Presets) -> Result<v1::Sampling, Status> {
+        presets.model_defaults(self.default_preset.as_deref(), &self.model.metadata.recommended).map_err(
+            |error| {
+                Status::failed_precondition(format!(
+                    "this router lacks a preset of model {:?}: {error}",
+                    self.model.name
+                ))
+            },
+        )
+    }
+}
+
 impl Entry {
     fn new(name: &str) -> Self {
-        let (versions, phrases, blocked_phrases) = Default::default();
-        Self { versions, phrases, blocked_phrases, counts: ModelCounts::new(name) }
+        let (versions, phrases, blocked_phrases, default_preset) = Default::default();
+        Self { versions, phrases, blocked_phrases, default_preset, counts: ModelCounts::new(name) }
     }
 
     fn update(&mut self, name: &str, cluster: &Cluster, settings: &PoolSettings) {
@@ -193,6 +211,7 @@ impl Entry {
             Some(&version.source) == wanted || own().next().is_some() || version.pool.len() > 0
         });
         self.versions.sort_by_key(|version| Some(&version.source) == wanted);
+        self.default_preset = spec.and_then(|spec| spec.default_preset.clone());
         if let Some(spec) = spec.filter(|spec| spec.blocked_phrases != self.phrases) {
             (self.phrases, self.blocked_phrases) =
                 (spec.blocked_phrases.clone(), Phrases::new(&spec.blocked_phrases).map(Arc::new));
@@ -206,6 +225,7 @@ impl Entry {
         Some(Served {
             context_length: model.pool.context_length()?,
             blocked_phrases: self.blocked_phrases.clone(),
+            default_preset: self.default_preset.clone(),
             model,
         })
     }
@@ -245,7 +265,9 @@ impl Model {
             let tokenizer = Arc::new(Tokenizer::read(&files)?);
             let metadata = Metadata::read(&files, &tokenizer)?;
             let prompter = Prompter::new(tokenizer.clone(), &metadata)?;
-            let protocol = Arc::new(Protocol::detect(&tokenizer, metadata.chat_template.as_deref()));
+            let tool_format = tools::detect(|variables| prompter.render_with_tools(variables));
+            let protocol =
+                Arc::new(Protocol::detect(&tokenizer, metadata.chat_template.as_deref(), tool_format));
             Ok(Arc::new(Self { name, source, metadata, tokenizer, prompter, protocol, pool }))
         };
         tokio::task::spawn_blocking(read).await?

@@ -194,9 +194,5 @@ impl Resumable {
 
 /// A worker's refusal, without the headers of its connection.
 fn refusal(status: &Status) -> Status {
-    let mut refusal = Status::new(status.code(), status.message());
-    if let Some(field) = status.metadata().get_bin(FieldError::METADATA_KEY) {
-        refusal.metadata_mut().insert_bin(FieldError::METADATA_KEY, field.clone());
-    }
-    refusal
+    FieldError::restated(status, FieldError::field_of(status).as_deref())
 }

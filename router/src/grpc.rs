@@ -6,11 +6,16 @@ use anyhow::Result;
 use futures::stream::BoxStream;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status, server::NamedService, service::interceptor::InterceptedService};
+use tonic::{
+    Request, Response, Status,
+    server::NamedService,
+    service::{Routes, interceptor::InterceptedService},
+};
 use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::{layer::layer_fn, service_fn};
 use weft_core::{
     net,
-    request::{FieldError, alternatives},
+    request::{FieldError, alternatives, refuse_off_values},
     security,
 };
 use weft_proto::v1::{
@@ -23,8 +28,9 @@ use weft_proto::v1::{
 use crate::{
     Readiness, Router,
     caller::{Caller, new_request_id},
+    deadline,
     reply::Reply,
-    request::Prepared,
+    request::{Prepared, Purpose},
     telemetry::{Call, Operation},
 };
 
@@ -43,6 +49,9 @@ pub async fn serve(router: Arc<Router>, listener: TcpListener, stop: Cancellatio
     server
         // A gateway cancels many streams of one connection at once, and must not lose its others for it.
         .http2_max_pending_accept_reset_streams(Some(CANCELLATIONS_AT_ONCE))
+        .layer(layer_fn(|routes: Routes| {
+            service_fn(move |request| deadline::enforce(routes.clone(), request))
+        }))
         .add_routes(net::with_reflection()?)
         .add_service(InterceptedService::new(inference, admit))
         .add_service(health)
@@ -84,6 +93,15 @@ fn identified<T>(id: &str, worker: &str, message: T) -> Response<T> {
 }
 
 impl Router {
+    async fn prepare_generation(
+        &self,
+        caller: &Caller,
+        request: GenerateRequest,
+    ) -> Result<Prepared, Status> {
+        request.sampling.as_ref().map_or(Ok(()), refuse_off_values)?;
+        self.prepare(caller, request).await
+    }
+
     async fn respond(&self, caller: &Caller, request: Prepared) -> Result<Response<Reply>, Status> {
         let reply = self.start(caller, request).await?;
         Ok(identified(&caller.call.id, &reply.worker.clone(), reply))
@@ -119,7 +137,8 @@ impl Router {
         let response = self
             .respond_whole(
                 caller,
-                self.prepare_scoring_from(caller, request, first_token.unwrap_or(1)).await?,
+                self.prepare_for(Purpose::Scores { first_token: first_token.unwrap_or(1) }, caller, request)
+                    .await?,
             )
             .await?;
         if let Some(failed) = response.get_ref().choices.iter().find_map(crate::reply::failure) {
@@ -142,7 +161,8 @@ impl Inference for Router {
         request: Request<GenerateRequest>,
     ) -> Result<Response<GenerateResponse>, Status> {
         let (caller, request) = opened_generation(request);
-        let handler = async { self.respond_whole(&caller, self.prepare(&caller, request).await?).await };
+        let handler =
+            async { self.respond_whole(&caller, self.prepare_generation(&caller, request).await?).await };
         caller.call.answer(handler).await
     }
 
@@ -152,7 +172,7 @@ impl Inference for Router {
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let (caller, request) = opened_generation(request);
         let handler = async {
-            let request = self.prepare(&caller, request).await?;
+            let request = self.prepare_generation(&caller, request).await?;
             if request.is_beam_search {
                 return Err(FieldError::new("use_beam_search", "cannot be streamed; call Generate").into());
             }
@@ -190,6 +210,6 @@ impl Inference for Router {
         &self,
         _: Request<ListModelsRequest>,
     ) -> Result<Response<ListModelsResponse>, Status> {
-        Ok(Response::new(ListModelsResponse { models: self.catalog.list() }))
+        Ok(Response::new(ListModelsResponse { models: self.catalog.list(&self.presets) }))
     }
 }

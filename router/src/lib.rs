@@ -6,6 +6,7 @@
 mod ask;
 mod caller;
 mod catalog;
+mod deadline;
 mod failover;
 mod grpc;
 mod http;
@@ -23,6 +24,7 @@ mod tools;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use axum::http::HeaderValue;
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 use weft_core::{
@@ -47,6 +49,7 @@ pub struct Router {
     catalog: Catalog,
     presets: Arc<Presets>,
     api_keys: ApiKeys,
+    cors_origins: Vec<HeaderValue>,
     tls: ServerTls,
     /// A permit for each choice that may be generated at once.
     streams: Arc<Semaphore>,
@@ -63,6 +66,7 @@ impl Router {
             ),
             presets: Arc::new(presets),
             api_keys: ApiKeys::new(&options.api_keys),
+            cors_origins: options.cors_origins,
             tls: options.tls,
             streams: Arc::new(Semaphore::new(options.max_streams.get() as usize)),
             giving_up: CancellationToken::new(),

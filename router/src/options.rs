@@ -2,9 +2,10 @@
 
 use std::num::NonZeroU32;
 
+use axum::http::HeaderValue;
 use weft_core::security::{SecretList, ServerTls, Unquoted};
 
-use crate::Policy;
+use crate::{Policy, http::parse_origin};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RouterOptions {
@@ -19,13 +20,17 @@ pub struct RouterOptions {
     #[arg(long, value_name = "KEY,...", value_parser = Unquoted(SecretList::parse))]
     #[arg(hide_env_values = true, help_heading = "Security")]
     pub api_keys: Vec<SecretList>,
+    /// The origins whose web pages may call the HTTP API, like https://app.example.com, or * for all.
+    #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = parse_origin)]
+    #[arg(help_heading = "Security")]
+    pub cors_origins: Vec<HeaderValue>,
     #[command(flatten)]
     pub tls: ServerTls,
 }
 
 impl Default for RouterOptions {
     fn default() -> Self {
-        let (routing, api_keys, tls) = Default::default();
-        Self { routing, max_streams: const { NonZeroU32::new(8192).unwrap() }, api_keys, tls }
+        let (routing, api_keys, cors_origins, tls) = Default::default();
+        Self { routing, max_streams: const { NonZeroU32::new(8192).unwrap() }, api_keys, cors_origins, tls }
     }
 }

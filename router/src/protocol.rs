@@ -52,8 +52,12 @@ pub enum Part<'a> {
 }
 
 impl Protocol {
-    pub fn detect(tokenizer: &Tokenizer, template: Option<&str>) -> Self {
-        let mentions = |text| template.is_some_and(|template| template.contains(text));
+    pub fn detect(
+        tokenizer: &Tokenizer,
+        template: Option<&str>,
+        tool_format: Option<&'static Format>,
+    ) -> Self {
+        let mentions = |text: &str| template.is_some_and(|template| template.contains(text));
         let speaks = |controls: &[&'static str]| {
             controls.iter().all(|control| tokenizer.token_id(control).is_some())
                 && (template.is_none() || mentions(controls[0]))
@@ -67,15 +71,19 @@ impl Protocol {
         } else {
             (Kind::Plain, &[])
         };
-        let tool_format = Format::of(template.unwrap_or_default());
         let spellings = own_controls.iter().chain(tool_format.map_or(&[][..], |format| format.controls));
+        let follows_closing = |gap: &&str| {
+            [gap.to_string(), gap.escape_default().to_string()]
+                .iter()
+                .any(|gap| mentions(&format!("</think>{gap}")))
+        };
         let special = |&spelling| {
             Some((tokenizer.token_id(spelling).filter(|&id| tokenizer.is_special(id))?, spelling))
         };
         Self {
             kind,
             tool_format,
-            gap: if mentions("</think>\\n\\n") || mentions("</think>\n\n") { "\n\n" } else { "" },
+            gap: ["\n\n", "\n"].into_iter().find(follows_closing).unwrap_or_default(),
             has_thinking_switch: mentions("enable_thinking"),
             controls: spellings.filter_map(special).collect(),
         }

@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use prost::Message;
 use tonic::Status;
-use weft_core::request::{FieldError, Generation, Presets, check_tokens, fill_defaults};
+use weft_core::{
+    TokenId,
+    model::Tokenizer,
+    request::{FieldError, Generation, check_strings, check_tokens, fill_defaults},
+};
 use weft_proto::{
     internal::v1::RunRequest,
-    v1::{DetokenizeRequest, GenerateRequest, TokenizeRequest, TokenizeResponse},
+    v1::{DetokenizeRequest, Ending, GenerateRequest, Sampling, TokenizeRequest, TokenizeResponse},
 };
 
 use crate::{
@@ -33,12 +37,22 @@ pub struct Prepared {
     pub rules: Arc<TextRules>,
 }
 
+/// What a request is made for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A reply to the caller. Only this takes the model's sampling defaults.
+    Reply,
+    /// The prompt's logprobs from this token on.
+    Scores { first_token: u32 },
+    /// A step in answering typed questions.
+    Question,
+}
+
 impl Prepared {
     fn new(
         request: GenerateRequest,
-        first_scored: u32,
-        Served { model, context_length, blocked_phrases }: Served,
-        presets: &Presets,
+        purpose: Purpose,
+        Served { model, context_length, blocked_phrases, .. }: Served,
     ) -> Result<Self, FieldError> {
         let GenerateRequest { prompt, token_ids, messages, sampling, ending, chat, structure, .. } = request;
         let (input, toolbox) = Input::one_of(prompt, token_ids, messages, chat.unwrap_or_default())?;
@@ -47,13 +61,20 @@ impl Prepared {
         let shape = Shape { constraint: Constraint::take(&mut structure)?, structure, toolbox, is_chat };
         let is_free_chat = is_chat && !shape.is_constrained();
 
-        let mut sampling =
-            fill_defaults(sampling.unwrap_or_default(), presets, &model.metadata.recommended, is_free_chat)?;
+        let mut sampling = sampling.unwrap_or_default();
         let seed = *sampling.seed.get_or_insert_with(random_seed);
         let mut ending = ending.unwrap_or_default();
         ending.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-        let prompt = model.prompter.encode(input, context_length)?;
-        let (guidance, layout) = shape.plan(&model, &prompt)?;
+        let naming_the_input = |error: FieldError| match error.code {
+            Some(_) if is_chat => FieldError { field: "messages".into(), ..error },
+            _ => error,
+        };
+        let prompt = model.prompter.encode(input, context_length).map_err(naming_the_input)?;
+        let (mut guidance, layout) = shape.plan(&model, &prompt)?;
+        if let Some(guidance) = &mut guidance {
+            check_strings("stop", &ending.stop)?;
+            guidance.control_tokens.extend(special_stops(&ending, &model.tokenizer));
+        }
 
         let run = RunRequest {
             revision: model.source.revision.clone(),
@@ -62,12 +83,13 @@ impl Prepared {
             ending: Some(ending.clone()),
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
-            first_scored,
+            first_scored: if let Purpose::Scores { first_token } = purpose { first_token } else { 1 },
             priority: request.priority,
             guidance,
             ..RunRequest::default()
         };
-        let Generation { sampling, .. } = Generation::parse(&run, &model.metadata.limits(context_length))?;
+        let limits = model.metadata.limits(context_length);
+        let Generation { sampling, .. } = Generation::parse(&run, &limits).map_err(naming_the_input)?;
         let rules = TextRules {
             tokenizer: model.tokenizer.clone(),
             layout: Arc::new(layout),
@@ -93,24 +115,44 @@ impl Prepared {
     }
 }
 
+/// The special tokens that the caller's stops name. A mask must leave these open, or the stops could never be reached.
+fn special_stops(ending: &Ending, tokenizer: &Tokenizer) -> Vec<TokenId> {
+    let spelled = ending.stop.iter().flat_map(|stop| tokenizer.encode_markup(stop).unwrap_or_default());
+    let named = spelled.chain(ending.stop_token_ids.iter().copied());
+    named.filter(|&token| tokenizer.is_special(token)).collect()
+}
+
 impl Router {
     pub(crate) async fn prepare(
         &self,
         caller: &Caller,
         request: GenerateRequest,
     ) -> Result<Prepared, Status> {
-        self.prepare_scoring_from(caller, request, 1).await
+        self.prepare_for(Purpose::Reply, caller, request).await
     }
 
-    pub(crate) async fn prepare_scoring_from(
+    pub(crate) async fn prepare_for(
         &self,
+        purpose: Purpose,
         caller: &Caller,
-        request: GenerateRequest,
-        first_scored: u32,
+        mut request: GenerateRequest,
     ) -> Result<Prepared, Status> {
-        let (model, presets) = (self.catalog.find_for(&caller.call, &request.model)?, self.presets.clone());
-        Ok(sized_work(request.encoded_len(), move || Prepared::new(request, first_scored, model, &presets))
-            .await??)
+        let served = self.catalog.find_for(&caller.call, &request.model)?;
+        let of_model = if purpose == Purpose::Reply {
+            served.default_sampling(&self.presets)?
+        } else {
+            Sampling::default()
+        };
+        request.sampling =
+            Some(fill_defaults(request.sampling.take().unwrap_or_default(), &self.presets, &of_model)?);
+        // What it costs to compile a schema does not follow from its size.
+        let has_schema = request.chat.as_ref().is_some_and(|chat| !chat.tools.is_empty())
+            || request
+                .structure
+                .as_ref()
+                .is_some_and(|structure| structure.json.is_some() || structure.grammar.is_some());
+        let bytes = if has_schema { usize::MAX } else { request.encoded_len() };
+        Ok(sized_work(bytes, move || Prepared::new(request, purpose, served)).await??)
     }
 
     pub(crate) async fn tokenize(&self, request: TokenizeRequest) -> Result<TokenizeResponse, Status> {

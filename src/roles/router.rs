@@ -49,7 +49,7 @@ pub struct FrontOptions {
 pub struct Front {
     http: TcpListener,
     grpc: TcpListener,
-    presets: Presets,
+    pub presets: Presets,
     options: RouterOptions,
     /// Where clients find them.
     pub addresses: String,

@@ -39,6 +39,9 @@ pub struct Serve {
     /// Phrases that replies must not contain, one on each line. A reply ends before one.
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     blocked_phrases: Option<PathBuf>,
+    /// The preset that fills the sampling fields which a request leaves unset, before the checkpoint's own advice.
+    #[arg(long, value_name = "NAME", help_heading = "Policy")]
+    default_preset: Option<String>,
     #[command(flatten)]
     front: FrontOptions,
     #[command(flatten)]
@@ -53,12 +56,18 @@ impl Serve {
         let blocked_phrases =
             self.blocked_phrases.as_deref().map(read_phrases).transpose()?.unwrap_or_default();
         let (front, replicas) = (self.front.open().await?, self.workers.get());
+        front.presets.model_defaults(self.default_preset.as_deref(), &Default::default())?;
         let backend = Arc::new(Backend::new(self.device, replicas)?);
 
         let name = self.name.unwrap_or_else(|| self.model.clone());
         let source = ModelSource::pin(&self.model, self.random_weights).await?;
-        let spec =
-            ModelSpec { replicas, tensor_parallel: self.tp.get(), blocked_phrases, ..ModelSpec::new(source) };
+        let spec = ModelSpec {
+            replicas,
+            tensor_parallel: self.tp.get(),
+            blocked_phrases,
+            default_preset: self.default_preset,
+            ..ModelSpec::new(source)
+        };
         let store = Store::in_memory().await;
         store.commit(&[], &[Write::put(Key::Model(&name), &spec)]).await?;
 

@@ -61,6 +61,22 @@ def test_the_default_tag_is_the_one_that_make_builds():
     assert f'\nversion = "{version}"\n' in (ROOT / "Cargo.toml").read_text()
 
 
+def test_a_models_default_preset_and_the_routers_origins_are_passed_on():
+    resources = render(EVERYTHING)
+    assert [model.get("default_preset") for model in models(resources).values()] == ["terse", None]
+    assert variables(pod(resources, "weft-router"))["WEFT_CORS_ORIGINS"].startswith("https://app.example.com,")
+
+
+def test_the_ingress_allows_the_largest_body_and_a_long_wait_unless_told_otherwise():
+    def annotations(port):
+        given = render(EVERYTHING)["Ingress", f"weft-{port}"]["metadata"]["annotations"]
+        return {name.removeprefix("nginx.ingress.kubernetes.io/"): value for name, value in given.items()}
+
+    limits = {"proxy-body-size": "16m", "proxy-read-timeout": "3600", "proxy-send-timeout": "3600"}
+    assert annotations("http") == limits
+    assert annotations("grpc") == {**limits, "proxy-read-timeout": "90", "backend-protocol": "GRPC"}
+
+
 def test_a_pools_gpus_are_its_models_ranks():
     resources = render(EVERYTHING)
     gpu, cpu = pod(resources, "weft-worker-h100"), pod(resources, "weft-worker-small")
@@ -154,6 +170,7 @@ def test_the_longest_names_fit():
         ({"models": [{"model": "x"}, {"model": "y", "name": "x"}]}, "models[1].name"),
         ({"models": [{"model": "https://huggingface.co/a/b"}]}, "models.0.model"),
         ({"models": [{"model": "a/b", "revision": "main"}]}, "models.0.revision"),
+        ({"models": [{"model": "a/b", "defaultPreset": "terse"}]}, "models[0].defaultPreset"),
         ({"models": [{"model": "/models/a"}]}, "models[0].model"),
         ({"router": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "router.autoscaling.minReplicas"),
         ({"etcd": {"replicas": 2}}, "etcd.replicas"),

@@ -1,7 +1,7 @@
 # Turns on every optional part of the chart.
 image: {repository: example.com/weft, tag: "7", pullSecrets: [registry]}
 models:
-  - {model: /models/large, name: large, pool: h100, blockedPhrases: [secret]}
+  - {model: /models/large, name: large, pool: h100, blockedPhrases: [secret], defaultPreset: terse}
   - {model: owner/small, pool: small, revision: 0123456789abcdef0123456789abcdef01234567}
 hub: {endpoint: "https://hub.example.com", tokenSecret: hub}
 modelVolume: {persistentVolumeClaim: {claimName: models}}
@@ -28,6 +28,7 @@ pools:
 router:
   autoscaling: {enabled: true}
   maxUnavailable: 25%
+  settings: {corsOrigins: "https://app.example.com,http://localhost:3000"}
   presets: {terse: {temperature: 0.2}}
 etcd:
   endpoints: ["https://etcd-a:2379", "https://etcd-b:2379"]
@@ -35,7 +36,7 @@ etcd:
   userSecret: etcd-user
 ingress:
   http: {host: weft.example.com, className: nginx, tlsSecret: weft-tls}
-  grpc: {host: grpc.example.com, annotations: {nginx.ingress.kubernetes.io/backend-protocol: GRPC}}
+  grpc: {host: grpc.example.com, annotations: {nginx.ingress.kubernetes.io/proxy-read-timeout: "90"}}
 networkPolicy:
   clients: [{namespaceSelector: {matchLabels: {team: search}}}]
   scrapers: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]

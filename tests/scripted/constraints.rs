@@ -137,15 +137,18 @@ async fn a_bad_constraint_is_refused_before_the_stream_with_its_place() {
         ),
         (within(json!({"$ref": format!("{}/health", stage.url)})), "Weft fetches nothing"),
         (within(json!({"type": "strng"})), "at #/properties/a/type must be"),
-        (within(json!({"pattern": "^(?!a)"})), "at #/properties/a/pattern has a look-ahead"),
+        (within(json!({"pattern": "(?<!a)b"})), "at #/properties/a/pattern has a look-behind"),
         (within(json!({"pattern": "a(b"})), "at #/properties/a/pattern is not a regular expression"),
-        (within(json!({"not": {"pattern": "a"}})), "at #/properties/a/not must not hold"),
+        (within(json!({"not": {"uniqueItems": true}})), "at #/properties/a/not/uniqueItems cannot be"),
         (schema(json!({"x-guidance": {"lenient": true}})), "x-guidance would override"),
         (
-            schema(json!({"type": "integer", "minimum": 2, "maximum": 1})),
-            "minimum (2) is greater than maximum (1)",
+            schema(
+                json!({"type": "array", "minItems": 1, "items": {"type": "integer", "minimum": 2, "maximum": 1}}),
+            ),
+            "the keywords at #/items contradict each other",
         ),
-        (schema(json!({"$ref": "#"})), "json cannot be compiled"),
+        (schema(json!({"$ref": "#"})), "json has a $ref to # that leads back to itself"),
+        (outputs(json!({"grammar": "start: start"})), "grammar cannot be compiled: it allows no text at all"),
         (schema(deep), "nested more than 64 deep"),
         (schema(json!({"const": "x".repeat(1 << 20)})), "the limit is 1048576"),
         (outputs(json!({"json": "{oops"})), "json is not valid JSON"),
@@ -159,7 +162,7 @@ async fn a_bad_constraint_is_refused_before_the_stream_with_its_place() {
     ];
     for (fields, cause) in cases {
         let message = stage.refusal(fields).await;
-        assert!(message.contains(cause), "{message:?} lacks {cause:?}");
+        assert!(message.contains(cause) && !message.contains("acktrace"), "{message:?} lacks {cause:?}");
     }
 }
 

@@ -11,6 +11,9 @@ use crate::{
     stage::Stage,
 };
 
+/// As many as the documentation says.
+const PASSING: usize = 384;
+
 /// JSON with the spacing that replies have.
 fn written(value: &Value) -> String {
     match value {
@@ -26,6 +29,7 @@ fn written(value: &Value) -> String {
 enum Outcome {
     Passed,
     Refused(String),
+    Failed(String),
     RejectedValid(String),
     AcceptedInvalid(String),
 }
@@ -41,7 +45,11 @@ async fn judge(stage: &Stage, case: &Value) -> Outcome {
     let mut outcome = Outcome::Passed;
     for test in case["tests"].as_array().unwrap() {
         let text = written(&test["data"]);
-        let choice = recite(&text).await["choices"][0].take();
+        let whole = recite(&text).await;
+        if let Some(message) = whole["error"]["message"].as_str() {
+            return Outcome::Failed(message.into());
+        }
+        let choice = &whole["choices"][0];
         let reply = choice["message"]["content"].as_str().unwrap_or_default();
         match (reply == text && choice["finish_reason"] == "stop", test["valid"] == true) {
             (true, false) => return Outcome::AcceptedInvalid(text),
@@ -69,11 +77,12 @@ async fn no_invalid_instance_is_accepted_and_most_schemas_accept_their_valid_one
 
     let outcomes: Vec<_> =
         futures::stream::iter(&cases).map(|case| judge(&stage, case)).buffered(4).collect().await;
-    let [mut passed, mut refused, mut unsound] = [0; 3];
+    let [mut passed, mut refused, mut failed, mut unsound] = [0; 4];
     for (case, outcome) in cases.iter().zip(outcomes) {
         let (count, verdict) = match outcome {
             Outcome::Passed => (&mut passed, None),
             Outcome::Refused(message) => (&mut refused, Some(format!("refused: {message}"))),
+            Outcome::Failed(message) => (&mut failed, Some(format!("FAILS while generating: {message}"))),
             Outcome::RejectedValid(text) => (&mut 0, Some(format!("rejects a valid instance near: {text}"))),
             Outcome::AcceptedInvalid(text) => {
                 (&mut unsound, Some(format!("ACCEPTS an invalid instance: {text}")))
@@ -86,5 +95,5 @@ async fn no_invalid_instance_is_accepted_and_most_schemas_accept_their_valid_one
         "of {} schemas, {passed} pass, {refused} are refused and {unsound} accept an invalid instance",
         cases.len()
     );
-    assert!(unsound == 0 && passed * 100 >= cases.len() * 85);
+    assert!(unsound == 0 && failed == 0 && passed >= PASSING);
 }

@@ -5,9 +5,11 @@
 mod constraints;
 mod corpus;
 mod failover;
+mod heartbeat;
 mod isolation;
 mod model;
 mod protocols;
 mod questions;
 mod stage;
+mod stops;
 mod tools;

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use tch::Tensor;
+use tokio::sync::Mutex;
 use weft_compute::{
     Dtype,
     ops::{
@@ -29,6 +30,8 @@ use weft_engine::executor::{Executor, SampleRow, Samples, StepPlan};
 pub const BROKEN: &str = "(not a number)";
 pub const SLOW: TokenId = 1;
 pub const POISON: TokenId = 4;
+/// A step that begins with this token waits for the gate.
+pub const HELD: TokenId = 5;
 
 pub const CACHE_BLOCKS: usize = 1 << 16;
 
@@ -46,6 +49,7 @@ pub struct Reciter {
     chosen: Vec<TokenId>,
     computed: Arc<AtomicUsize>,
     fail_at: Arc<AtomicUsize>,
+    gate: Arc<Mutex<()>>,
 }
 
 impl Reciter {
@@ -54,12 +58,13 @@ impl Reciter {
         eos: TokenId,
         overlaps: bool,
         (computed, fail_at): (Arc<AtomicUsize>, Arc<AtomicUsize>),
+        gate: Arc<Mutex<()>>,
     ) -> Self {
         let tokens = 0..tokenizer.pieces().len() as TokenId;
         let by_spelling = tokens.map(|token| (tokenizer.spelling(token).to_vec(), token)).collect();
         let ops = Cpu::new(InstructionSet::available()[0], Dtype::F32, 1);
         let (cache, logits, chosen) = (vec![0; CACHE_BLOCKS * BLOCK_TOKENS], Vec::new(), Vec::new());
-        Self { tokenizer, by_spelling, eos, ops, overlaps, cache, logits, chosen, computed, fail_at }
+        Self { tokenizer, by_spelling, eos, ops, overlaps, cache, logits, chosen, computed, fail_at, gate }
     }
 
     fn predict(&self, context: &[u8]) -> Vec<f32> {
@@ -99,6 +104,9 @@ impl Executor for Reciter {
             "failing as told"
         );
         ensure!(!plan.tokens.starts_with(&[POISON; 2]), "poisoned");
+        if plan.tokens.starts_with(&[HELD]) {
+            drop(self.gate.blocking_lock());
+        }
         if plan.tokens.contains(&SLOW) {
             std::thread::sleep(Duration::from_millis(20));
         }

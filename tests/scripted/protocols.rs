@@ -11,9 +11,8 @@ const OK: &str = r#"{"ok": true}"#;
 const FALLBACK: &str = r#"{"ok": false}"#;
 pub const THINK: &str = "assistant{% if enable_thinking is false %}<think></think>{% endif %}";
 const OPEN_THINK: &str = "assistant<think>{# </think> #}";
-pub const GEMMA: &str =
-    "{% if enable_thinking %}<|think|>{% endif %}assistant{# <|channel> tools <|tool_call> #}";
-pub const HARMONY: &str = "<|start|>assistant{# <|channel|> tools <|call|> <|return|> #}";
+pub const GEMMA: &str = "{% if enable_thinking %}<|think|>{% endif %}assistant{# <|channel> #}";
+pub const HARMONY: &str = "<|start|>assistant{# <|channel|> <|call|> <|return|> #}";
 
 fn thinking(is_on: bool) -> Value {
     json!({"chat_template_kwargs": {"enable_thinking": is_on}})

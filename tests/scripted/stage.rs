@@ -7,6 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use weft_controller::Controller;
 use weft_core::{
@@ -23,6 +24,13 @@ pub const EOS: &str = "<eos>";
 const SPECIAL: &str = r#"<eos> <other> <|channel> <channel|> <|think|> <|tool_call> <tool_call|> <|"|> <|channel|> <|message|>
                          <|start|> <|end|> <|constrain|> <|return|> <|call|> [TOOL_CALLS] [ARGS]"#;
 
+/// A typed question's script is its context, so the words before that are left out.
+const SCRIPT: &str = r#"«{{ messages[-1].content | replace('Text: """', '') }}»"#;
+
+fn special() -> Vec<&'static str> {
+    SPECIAL.split_whitespace().collect()
+}
+
 pub struct Stage {
     pub url: String,
     pub tokenizer: Tokenizer,
@@ -30,6 +38,8 @@ pub struct Stage {
     pub computed: Arc<AtomicUsize>,
     /// The worker that is given the token of this count fails.
     pub fail_at: Arc<AtomicUsize>,
+    /// While a test holds it, the model does not get past the token `HELD`.
+    pub gate: Arc<Mutex<()>>,
     client: reqwest::Client,
     _folder: TempDir,
 }
@@ -47,14 +57,26 @@ pub struct Reply {
 
 impl Stage {
     /// A bytewise model whose template ends a prompt with `ending`. A Jinja comment in that can hold the
-    /// words by which protocols and formats are recognised.
+    /// words by which protocols are recognised.
     pub async fn new(ending: &str) -> Self {
         Self::with_workers(ending, 1).await
     }
 
+    /// The same, with a template that shows the tools and writes calls with NAME and ARGUMENTS filled in.
+    pub async fn with_calls(format: &str, ending: &str) -> Self {
+        let call = format!(
+            "{} | replace('NAME', call.function.name) | replace('ARGUMENTS', call.function.arguments | tojson)",
+            json!(format)
+        );
+        let template = format!(
+            "{{{{ tools | tojson }}}}{{% for message in messages[1:] %}}{{{{ message.content }}}}\
+             {{% for call in message.tool_calls or [] %}}{{{{ {call} }}}}{{% endfor %}}{{% endfor %}}{SCRIPT}{ending}"
+        );
+        Self::start(&Tokenizer::bytewise_json(&special()), 256, &template, true, 1).await
+    }
+
     pub async fn with_workers(ending: &str, workers: usize) -> Self {
-        let special: Vec<_> = SPECIAL.split_whitespace().collect();
-        Self::with_tokenizer(&Tokenizer::bytewise_json(&special), 256, ending, true, workers).await
+        Self::with_tokenizer(&Tokenizer::bytewise_json(&special()), 256, ending, true, workers).await
     }
 
     pub async fn with_tokenizer(
@@ -64,6 +86,10 @@ impl Stage {
         overlaps: bool,
         workers: usize,
     ) -> Self {
+        Self::start(tokenizer_json, eos, &format!("{SCRIPT}{ending}"), overlaps, workers).await
+    }
+
+    async fn start(tokenizer_json: &str, eos: u32, template: &str, overlaps: bool, workers: usize) -> Self {
         let (folder, tokenizer) = (TempDir::new().unwrap(), Tokenizer::from_json(tokenizer_json).unwrap());
         let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
         write("tokenizer.json", tokenizer_json);
@@ -71,15 +97,21 @@ impl Stage {
             "config.json",
             &json!({"vocab_size": tokenizer.pieces().len(), "eos_token_id": eos}).to_string(),
         );
-        // A typed question's script is its context, so the words before that are left out.
-        let script = r#"{{ messages[-1].content | replace('Text: """', '') }}"#;
-        write("chat_template.jinja", &format!("«{script}»{ending}"));
+        write("chat_template.jinja", template);
 
         let computed = Arc::<AtomicUsize>::default();
         let fail_at = Arc::new(AtomicUsize::new(usize::MAX));
         let counters = (computed.clone(), fail_at.clone());
+        let gate = Arc::<Mutex<()>>::default();
+        let model_gate = gate.clone();
         let loader: Loader = Arc::new(move |files, _| {
-            let executor = Box::new(Reciter::new(Tokenizer::read(files)?, eos, overlaps, counters.clone()));
+            let executor = Box::new(Reciter::new(
+                Tokenizer::read(files)?,
+                eos,
+                overlaps,
+                counters.clone(),
+                model_gate.clone(),
+            ));
             Ok(LoadedModel {
                 executor,
                 cache: CacheSize::plain(CACHE_BLOCKS),
@@ -111,6 +143,7 @@ impl Stage {
             tokenizer,
             computed,
             fail_at,
+            gate,
             client: reqwest::Client::builder().no_proxy().build().unwrap(),
             _folder: folder,
         }
@@ -127,7 +160,7 @@ impl Stage {
     pub async fn send(&self, script: &str, mut fields: Value, stream: bool) -> reqwest::Response {
         let defaults = json!({
             "messages": [{"role": "user", "content": script}],
-            "temperature": 0, "repetition_penalty": 1, "max_tokens": 400, "return_token_ids": true, "stream": stream,
+            "temperature": 0, "max_tokens": 400, "return_token_ids": true, "stream": stream,
         });
         for (name, value) in defaults.as_object().unwrap() {
             fields.as_object_mut().unwrap().entry(name).or_insert(value.clone());

@@ -35,6 +35,7 @@ struct Declaration {
     selector: BTreeMap<String, String>,
     #[serde(default)]
     blocked_phrases: Vec<String>,
+    default_preset: Option<String>,
     #[serde(default)]
     random_weights: bool,
 }
@@ -96,6 +97,7 @@ impl Declaration {
             tensor_parallel: self.tp,
             selector: self.selector.clone(),
             blocked_phrases: self.blocked_phrases.clone(),
+            default_preset: self.default_preset.clone(),
             random_weights: self.random_weights,
         })
     }

@@ -47,6 +47,9 @@ pub struct ModelSpec {
     pub selector: Labels,
     /// A reply ends before any of these.
     pub blocked_phrases: Vec<String>,
+    /// The routers' preset from which unset sampling fields come, before the checkpoint's own advice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_preset: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -197,6 +200,7 @@ impl ModelSpec {
             weight_bytes: 0,
             selector: Labels::new(),
             blocked_phrases: Vec::new(),
+            default_preset: None,
         }
     }
 

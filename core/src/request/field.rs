@@ -1,11 +1,11 @@
 //! Errors that name a request's field, and the checks that raise them.
 
 use std::{
-    fmt::Debug,
+    fmt::{self, Debug, Display},
     ops::{Bound, RangeBounds},
 };
 
-use tonic::metadata::MetadataValue;
+use tonic::{Status, metadata::MetadataValue};
 
 use crate::TokenId;
 
@@ -14,36 +14,71 @@ const MAX_STRING_BYTES: usize = 256;
 
 /// A field whose value can't be accepted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{field} {problem}")]
 pub struct FieldError {
     pub field: String,
-    /// Completes a sentence that begins with the field's name.
+    /// Completes a sentence that begins with the field's name. With a code, it is a whole message.
     pub problem: String,
+    /// OpenAI's name for a cause that programs act on. Those also look for OpenAI's wording.
+    pub code: Option<&'static str>,
 }
 
 impl FieldError {
-    /// The gRPC metadata key that carries the field's name.
-    pub const METADATA_KEY: &str = "x-weft-field-bin";
+    /// The gRPC metadata keys that carry the field's name and the code.
+    pub const FIELD_KEY: &str = "x-weft-field-bin";
+    pub const CODE_KEY: &str = "x-weft-error-code";
 
     pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self { field: field.into(), problem: problem.into() }
+        Self { field: field.into(), problem: problem.into(), code: None }
     }
 
-    pub fn prompt_too_long(tokens: impl std::fmt::Display, context_length: usize) -> Self {
+    /// Clients recognise this error by its words: LiteLLM by the first, and LangChain by "prompt is too long".
+    pub fn prompt_too_long(tokens: impl Display, context_length: usize) -> Self {
         let problem = format!(
-            "has {tokens} tokens, which leaves no room for a reply in the maximum context length of \
-             {context_length} tokens"
+            "This model's maximum context length is {context_length} tokens. However, your messages resulted in \
+             {tokens} tokens, so the prompt is too long to leave room for a reply. Please reduce the length of \
+             the messages."
         );
-        Self::new("prompt", problem)
+        Self { code: Some("context_length_exceeded"), ..Self::new("prompt", problem) }
+    }
+
+    /// The field that a refusal names.
+    pub fn field_of(status: &Status) -> Option<String> {
+        let field = status.metadata().get_bin(Self::FIELD_KEY)?.to_bytes().ok()?;
+        Some(String::from_utf8_lossy(&field).into())
+    }
+
+    pub fn code_of(status: &Status) -> Option<&str> {
+        status.metadata().get(Self::CODE_KEY)?.to_str().ok()
+    }
+
+    /// The same refusal of this field, without any other metadata.
+    pub fn restated(status: &Status, field: Option<&str>) -> Status {
+        described(Status::new(status.code(), status.message()), field, Self::code_of(status))
     }
 }
 
-impl From<FieldError> for tonic::Status {
+fn described(mut status: Status, field: Option<&str>, code: Option<&str>) -> Status {
+    if let Some(field) = field {
+        status.metadata_mut().insert_bin(FieldError::FIELD_KEY, MetadataValue::from_bytes(field.as_bytes()));
+    }
+    if let Some(code) = code.and_then(|code| code.parse().ok()) {
+        status.metadata_mut().insert(FieldError::CODE_KEY, code);
+    }
+    status
+}
+
+impl Display for FieldError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.code {
+            Some(_) => formatter.write_str(&self.problem),
+            None => write!(formatter, "{} {}", self.field, self.problem),
+        }
+    }
+}
+
+impl From<FieldError> for Status {
     fn from(error: FieldError) -> Self {
-        let mut status = Self::invalid_argument(error.to_string());
-        let field = MetadataValue::from_bytes(error.field.as_bytes());
-        status.metadata_mut().insert_bin(FieldError::METADATA_KEY, field);
-        status
+        described(Self::invalid_argument(error.to_string()), Some(&error.field), error.code)
     }
 }
 

@@ -12,7 +12,7 @@ use weft_proto::{
 
 pub use self::{
     ask::{answers_json, questions_from_json},
-    defaults::{Presets, fill_defaults},
+    defaults::{Presets, fill_defaults, refuse_off_values},
     field::{FieldError, check_blocked_phrases, check_count, check_strings, check_tokens, in_range, number},
     sampling::{Beams, Dry, Mirostat, MirostatMode, Penalties, Sampling, Truncation},
 };

@@ -61,7 +61,7 @@ impl Answerer<'_> {
 
     async fn write(&self, field: &Field, schema: &Value, seen: &[Answer]) -> Result<String, Status> {
         let reply = self.generate(field, self.open_request(field, schema, seen)).await?;
-        wording::value_in(&field.name, &reply.text)
+        wording::value_in(field.reply_key(), &reply.text)
             .ok_or_else(|| field.refuse("", "got a value that JSON cannot hold").into())
     }
 
@@ -136,7 +136,7 @@ impl Answerer<'_> {
 
     fn open_request(&self, field: &Field, schema: &Value, seen: &[Answer]) -> GenerateRequest {
         let question = wording::open_question(&self.plan.context, seen, field, schema);
-        let grammar = Some(wording::grammar(&field.name, schema));
+        let grammar = Some(wording::grammar(field.reply_key(), schema));
         self.request(field, question, Structure { grammar, ..Structure::default() })
     }
 
@@ -159,15 +159,9 @@ impl Answerer<'_> {
     fn request(&self, field: &Field, content: String, structure: Structure) -> GenerateRequest {
         let plan = self.plan;
         let budget = if field.thinks { plan.thinking_tokens } else { 0 };
-        // A checkpoint's recommended penalty and truncations would make the answer something other than
-        // the model's likeliest, or than a draw at the caller's temperature.
         let sampling = Sampling {
             temperature: Some(if plan.mode == Mode::Sample { plan.temperature } else { 0.0 }),
             seed: Some(Draws::new(plan.seed, &field.name, "generation").number() as i64),
-            repetition_penalty: Some(1.0),
-            top_k: Some(i64::MAX),
-            top_p: Some(1.0),
-            min_p: Some(f64::MIN_POSITIVE),
             ..Sampling::default()
         };
         let switch = json!({"enable_thinking": field.thinks});
@@ -198,9 +192,7 @@ fn located(field: &Field, status: Status) -> Status {
     }
     match status.message().split_once(' ') {
         Some(("grammar", problem)) => field.refuse("", problem).into(),
-        Some(("prompt", problem)) => {
-            FieldError::new("context", format!("with {} {problem}", field.path(""))).into()
-        }
+        _ if FieldError::code_of(&status).is_some() => FieldError::restated(&status, Some("context")),
         Some(("messages", _)) => {
             FieldError::new("model", format!("cannot be asked: {}", status.message())).into()
         }

@@ -6,7 +6,12 @@ use tonic::Status;
 use weft_core::{TokenId, cluster::WorkerId};
 use weft_proto::v1::{Ending, GenerateRequest, GenerateResponse, TokenLogprob, Usage};
 
-use crate::{Router, caller::Caller, reply::failure, request::Prepared};
+use crate::{
+    Router,
+    caller::Caller,
+    reply::failure,
+    request::{Prepared, Purpose},
+};
 
 /// The most requests that one call has at the workers, so that others never queue behind more than these.
 pub const WINDOW: usize = 16;
@@ -34,7 +39,8 @@ impl<'a> Calls<'a> {
         // Short prompts are rendered in place, and a call may have thousands.
         tokio::task::yield_now().await;
         self.router
-            .prepare(
+            .prepare_for(
+                Purpose::Question,
                 self.caller,
                 GenerateRequest { model: self.model.clone(), priority: self.priority, ..request },
             )

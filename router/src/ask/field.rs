@@ -73,13 +73,19 @@ impl Field {
             let problem = r#"must be string, integer, number, boolean, object or array, alone or like ["string", "null"]"#;
             schema.refuse("type", problem)
         })?;
+        let instructions: Option<String> = schema.take("instructions", "a string")?;
+        let reply_key = wording::reply_key(&question.name, instructions.as_deref());
         Ok(Self {
             name: question.name.clone(),
-            instructions: schema.take("instructions", "a string")?,
+            instructions,
             depends_on: schema.take("depends_on", "a list of names")?.unwrap_or_default(),
             thinks: schema.take("thinking", "true or false")?.unwrap_or(false),
-            form: schema.into_form(kind, tokenizer)?,
+            form: schema.into_form(kind, reply_key, tokenizer)?,
         })
+    }
+
+    pub fn reply_key(&self) -> &str {
+        wording::reply_key(&self.name, self.instructions.as_deref())
     }
 
     /// Where one of its keys is in the request, or with an empty key, where it is itself.
@@ -155,7 +161,7 @@ impl<'a> Schema<'a> {
             .map_err(|_| self.refuse(key, format!("must be {expected}")))
     }
 
-    fn into_form(mut self, kind: Type, tokenizer: &Tokenizer) -> Result<Form, FieldError> {
+    fn into_form(mut self, kind: Type, reply_key: &str, tokenizer: &Tokenizer) -> Result<Form, FieldError> {
         let listed: Option<Vec<Value>> = self.take("enum", "a list")?;
         let permutations: Option<Value> = self.take("permutations", "")?;
         let reports_probabilities = self.take("return_probabilities", "true or false")?.unwrap_or(false);
@@ -183,7 +189,7 @@ impl<'a> Schema<'a> {
             listed.iter().filter_map(|value| values.iter().position(|other| other == value)).collect();
         let orders = Orders::parse(permutations.as_ref(), values.len())
             .map_err(|problem| self.refuse("permutations", problem))?;
-        let spell = |value| tokenizer.encode_continuation(&wording::reply(self.name, value), false);
+        let spell = |value| tokenizer.encode_continuation(&wording::reply(reply_key, value), false);
         let replies: Vec<_> = (values.iter().map(spell).collect::<Result<_, _>>())
             .map_err(|error| self.refuse("enum", format!("cannot be split into tokens: {error}")))?;
         let trie = Trie::new(&replies)

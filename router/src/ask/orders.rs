@@ -24,7 +24,8 @@ impl Orders {
             None => 1,
             Some(all) if all == "all" => u64::MAX,
             Some(count) => {
-                count.as_u64().filter(|&count| count > 0).ok_or(r#"must be a positive integer or "all""#)?
+                let count = count.as_f64().filter(|&count| count >= 1.0 && count.fract() == 0.0);
+                count.ok_or(r#"must be a positive integer or "all""#)? as u64
             }
         };
         match wanted.min((1..=candidates as u64).fold(1, u64::saturating_mul)) {

@@ -10,6 +10,14 @@ use super::field::Field;
 
 /// Ends every reply, so that no candidate's text is the beginning of another's.
 const TERMINATOR: &str = "}";
+/// The key of every reply to a question that has instructions.
+const ANSWER_KEY: &str = "answer";
+
+/// The key under which a reply gives its value. A name stands in only for missing instructions, since a name such
+/// as `q` would lead the model away from them.
+pub fn reply_key<'a>(name: &'a str, instructions: Option<&str>) -> &'a str {
+    if instructions.is_some() { ANSWER_KEY } else { name }
+}
 
 pub fn listed_question<'a>(
     context: &str,
@@ -19,12 +27,16 @@ pub fn listed_question<'a>(
 ) -> String {
     let options: Vec<_> = options.map(Value::to_string).collect();
     let wanted =
-        format!("Options: {}\nAnswer in JSON with the option that fits the text best.", options.join(", "));
+        format!("Options: {}\n{}", options.join(", "), demand(field, "the option that fits the text best."));
     question(context, seen, field, &wanted)
 }
 
 pub fn open_question(context: &str, seen: &[Answer], field: &Field, schema: &Value) -> String {
-    question(context, seen, field, &format!("Answer in JSON with a value that fits this schema: {schema}"))
+    question(context, seen, field, &demand(field, &format!("a value that fits this schema: {schema}")))
+}
+
+fn demand(field: &Field, value: &str) -> String {
+    format!("Answer in JSON, with {} set to {value}", quoted(field.reply_key()))
 }
 
 fn question(context: &str, seen: &[Answer], field: &Field, wanted: &str) -> String {
@@ -41,25 +53,25 @@ fn question(context: &str, seen: &[Answer], field: &Field, wanted: &str) -> Stri
 }
 
 /// The reply that gives a value.
-pub fn reply(name: &str, value: &Value) -> String {
-    format!("{} {value}{TERMINATOR}", opening(name))
+pub fn reply(key: &str, value: &Value) -> String {
+    format!("{} {value}{TERMINATOR}", opening(key))
 }
 
 /// A grammar for the replies whose values fit a schema.
-pub fn grammar(name: &str, schema: &Value) -> String {
-    // A name must not be able to spell `%json`.
-    let opening = quoted(&(opening(name) + " ")).replace('%', "\\u0025");
+pub fn grammar(key: &str, schema: &Value) -> String {
+    // A key must not be able to spell `%json`.
+    let opening = quoted(&(opening(key) + " ")).replace('%', "\\u0025");
     format!("start: {opening} value {}\nvalue: %json {schema}", quoted(TERMINATOR))
 }
 
 /// The value of a reply that followed the grammar, as JSON.
-pub fn value_in(name: &str, reply: &str) -> Option<String> {
-    let value = reply.trim().strip_prefix(&opening(name))?.strip_suffix(TERMINATOR)?;
+pub fn value_in(key: &str, reply: &str) -> Option<String> {
+    let value = reply.trim().strip_prefix(&opening(key))?.strip_suffix(TERMINATOR)?;
     Some(serde_json::from_str::<Value>(value).ok()?.to_string())
 }
 
-fn opening(name: &str) -> String {
-    format!("{{{}:", quoted(name))
+fn opening(key: &str) -> String {
+    format!("{{{}:", quoted(key))
 }
 
 fn quoted(text: &str) -> String {

@@ -5,7 +5,7 @@
 use axum::{
     body::Bytes,
     extract::{FromRequest, Request},
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_ENCODING},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -14,8 +14,11 @@ use weft_core::{net::MAX_MESSAGE_BYTES, request::FieldError};
 use super::ApiError;
 use crate::request::sized_work;
 
-/// How other servers' and older clients' fields begin, and what does their work here.
-const RENAMED: [(&str, &str); 2] = [("guided_", "structured_outputs"), ("function", "tools")];
+/// How other servers' fields begin, and what does their work here.
+const RENAMED: [(&str, &str); 1] = [("guided_", "structured_outputs")];
+/// The fields whose numbers may reach a prompt or a reply, and so keep their spelling.
+const CALLERS_OWN_JSON: [&str; 6] =
+    ["messages", "tools", "chat_template_kwargs", "response_format", "structured_outputs", "questions"];
 /// A name that is less alike than this is no typing mistake, and suggesting it would mislead.
 const LEAST_LIKENESS: f64 = 0.75;
 
@@ -37,6 +40,13 @@ impl<T: FromBody, S: Sync + Send> FromRequest<S> for Strict<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        if let Some(encoding) = request.headers().get(CONTENT_ENCODING).filter(|&name| name != "identity") {
+            let problem = format!(
+                "the body has Content-Encoding {:.40}; send it uncompressed",
+                format!("{encoding:?}")
+            );
+            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, problem));
+        }
         let bytes =
             Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
                 status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
@@ -51,14 +61,35 @@ impl<T: FromBody, S: Sync + Send> FromRequest<S> for Strict<T> {
 
 fn parse<T: FromBody>(bytes: &[u8]) -> Result<T, ApiError> {
     let refuse = |problem: &str| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is {problem}"));
-    let json = serde_json::from_slice(bytes).map_err(|error| refuse(&format!("not valid JSON: {error}")))?;
+    // UTF-16 without a byte-order mark is valid UTF-8, but JSON never has its zero bytes.
+    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text =
+        text.ok_or_else(|| refuse("not UTF-8 text; encode it as UTF-8"))?.trim_start_matches('\u{feff}');
+    let json = serde_json::from_str(text).map_err(|error| refuse(&format!("not valid JSON: {error}")))?;
     let Value::Object(mut fields) = json else { return Err(refuse("not a JSON object")) };
     fields.retain(|_, value| !value.is_null());
+    let settings = fields.iter_mut().filter(|(name, _)| !CALLERS_OWN_JSON.contains(&name.as_str()));
+    settings.for_each(|(_, value)| make_whole_numbers_integers(value));
     let mut body = Body { fields, known: Vec::new() };
     let input = T::from_body(&mut body)?;
     match body.fields.keys().next() {
         Some(unknown) => Err(body.refuse_unknown(unknown).into()),
         None => Ok(input),
+    }
+}
+
+/// JSON has one kind of number, and many languages write 40 as 40.0.
+fn make_whole_numbers_integers(value: &mut Value) {
+    const LARGEST_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole_numbers_integers),
+        Value::Object(members) => members.values_mut().for_each(make_whole_numbers_integers),
+        Value::Number(number) if number.is_f64() => {
+            let whole =
+                number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() <= LARGEST_EXACT_INTEGER);
+            *number = whole.map_or(number.clone(), |whole| (whole as i64).into());
+        }
+        _ => {}
     }
 }
 
@@ -74,7 +105,7 @@ impl Body {
         let taken = self.known[first..].iter().filter_map(|name| self.fields.swap_remove_entry(name));
         serde_path_to_error::deserialize(Value::Object(taken.collect())).map_err(|error| {
             let problem = (error.inner().to_string().replace("f64", "a number"))
-                .replace("expected i64", "expected an integer")
+                .replace("expected i64", "expected an integer from -2^63 to 2^63 - 1")
                 .replace("expected u32", "expected an integer from 0 to 2^32 - 1");
             FieldError::new(
                 format!("{:.200}", error.path().to_string()),

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use axum::{Extension, extract::State, response::Response};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 use weft_core::request::{FieldError, alternatives};
 use weft_proto::v1::{Choice, GenerateRequest, TokenLogprob};
@@ -24,6 +25,37 @@ pub struct ChatFields {
     logprobs: bool,
     /// With logprobs, also returns this many best alternatives for each, up to 20.
     top_logprobs: Option<u32>,
+    /// Must be ["text"].
+    modalities: Vec<String>,
+    /// Must be medium. Ask for another length in the messages.
+    verbosity: Option<String>,
+    /// Accepted, and does not affect the reply. Drafts come from the messages and the reply itself.
+    #[schema(value_type = Object)]
+    prediction: Option<Value>,
+    /// Must be empty; use tools.
+    functions: Vec<Value>,
+    /// Must be none or auto; use tool_choice.
+    function_call: Option<Value>,
+}
+
+impl ChatFields {
+    /// These fields are served only with the values that ask for what Weft does anyway.
+    fn refuse_other_wishes(&self) -> Result<(), FieldError> {
+        if self.modalities.iter().any(|modality| modality != "text") {
+            Err(FieldError::new("modalities", "must be [\"text\"], since Weft serves only text"))
+        } else if self.verbosity.as_ref().is_some_and(|verbosity| verbosity != "medium") {
+            Err(FieldError::new(
+                "verbosity",
+                "must be medium; ask for a shorter or longer reply in the messages",
+            ))
+        } else if !self.functions.is_empty() {
+            Err(FieldError::new("functions", "is not supported; use tools"))
+        } else if self.function_call.as_ref().is_some_and(|choice| choice != "none" && choice != "auto") {
+            Err(FieldError::new("function_call", "is not supported; use tools and tool_choice"))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 pub struct ChatCall(GenerateRequest, Delivery);
@@ -31,7 +63,9 @@ pub struct ChatCall(GenerateRequest, Delivery);
 impl FromBody for ChatCall {
     fn from_body(body: &mut Body) -> Result<Self, FieldError> {
         let (messages, chat) = message::take(body)?;
-        let ChatFields { logprobs, top_logprobs } = body.take()?;
+        let fields: ChatFields = body.take()?;
+        fields.refuse_other_wishes()?;
+        let ChatFields { logprobs, top_logprobs, .. } = fields;
         let (request, delivery) = settings::take(body, u32::MAX)?;
         if messages.is_empty() {
             return Err(FieldError::new("messages", "must have at least one message"));
@@ -54,7 +88,8 @@ pub(super) async fn handle(
         with_logprobs: request.logprobs.is_some(),
         calls: HashMap::new(),
     };
-    respond(&router, &caller, vec![router.prepare(&caller, request).await?], delivery, format).await
+    let prepared = router.prepare(&caller, request).await?;
+    respond(router, caller, vec![prepared], delivery, format).await
 }
 
 struct ChatFormat {

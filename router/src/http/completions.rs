@@ -33,6 +33,8 @@ pub struct CompletionFields {
     logprobs: Option<u32>,
     /// Must equal n.
     best_of: Option<u32>,
+    /// Must be empty, since Weft fills in no middles.
+    suffix: String,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -54,7 +56,13 @@ pub struct CompletionCall {
 
 impl FromBody for CompletionCall {
     fn from_body(body: &mut Body) -> Result<Self, FieldError> {
-        let CompletionFields { prompt, echo, logprobs, best_of } = body.take()?;
+        let CompletionFields { prompt, echo, logprobs, best_of, suffix } = body.take()?;
+        if !suffix.is_empty() {
+            return Err(FieldError::new(
+                "suffix",
+                "must be empty; put the model's fill-in markers into the prompt",
+            ));
+        }
         let (settings, delivery) = settings::take(body, DEFAULT_MAX_TOKENS)?;
         let choices = settings.sampling.as_ref().and_then(|sampling| sampling.n).unwrap_or(1);
         if best_of.is_some_and(|best_of| best_of != choices) {
@@ -112,7 +120,7 @@ pub(super) async fn handle(
         echoes,
         offsets: HashMap::new(),
     };
-    respond(&router, &caller, prepared, delivery, format).await
+    respond(router, caller, prepared, delivery, format).await
 }
 
 struct CompletionFormat {

@@ -34,8 +34,8 @@ struct Detail {
     r#type: &'static str,
     /// The field at fault, if there is one.
     param: Option<String>,
-    /// model_not_found, if that is the cause.
-    code: Option<&'static str>,
+    /// context_length_exceeded, invalid_api_key, model_not_found or rate_limit_exceeded, if that is the cause.
+    code: Option<String>,
 }
 
 impl ApiError {
@@ -64,10 +64,14 @@ impl From<Status> for ApiError {
         let code = STATUSES.iter().find(|(code, _)| *code == status.code());
         let code = code.map_or(StatusCode::INTERNAL_SERVER_ERROR, |&(_, status)| status);
         let mut error = Self::new(code, status.message());
-        let field =
-            status.metadata().get_bin(FieldError::METADATA_KEY).and_then(|field| field.to_bytes().ok());
-        error.error.param = field.map(|field| String::from_utf8_lossy(&field).into());
-        error.error.code = (code == StatusCode::NOT_FOUND).then_some("model_not_found");
+        let implied_code = match status.code() {
+            Code::NotFound => Some("model_not_found"),
+            Code::Unauthenticated => Some("invalid_api_key"),
+            Code::ResourceExhausted => Some("rate_limit_exceeded"),
+            _ => None,
+        };
+        error.error.param = FieldError::field_of(&status);
+        error.error.code = FieldError::code_of(&status).or(implied_code).map(String::from);
         error
     }
 }

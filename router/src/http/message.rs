@@ -1,5 +1,7 @@
 //! A conversation as OpenAI's clients write it.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -7,6 +9,13 @@ use weft_core::request::FieldError;
 use weft_proto::v1;
 
 use super::body::Body;
+
+/// The fields of a message that would change the prompt, so that they can't just be ignored.
+const UNSUPPORTED: [(&str, &str); 3] = [
+    ("function_call", "is not supported; use tool_calls"),
+    ("audio", "is not supported, since Weft serves only text"),
+    ("prefix", "is not supported; to continue a text, use /v1/completions"),
+];
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -17,7 +26,8 @@ pub struct ConversationFields {
     /// Functions that the model may call, each {"type": "function", "function": {"name", "description",
     /// "parameters", "strict"}}. At most 128.
     tools: Vec<Value>,
-    /// auto (the default), none, required, or {"type": "function", "function": {"name": ...}}.
+    /// auto (the default), none, required, {"type": "function", "function": {"name": ...}}, or
+    /// {"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}.
     tool_choice: Value,
     /// Whether a reply may have several calls. Default true.
     parallel_tool_calls: Option<bool>,
@@ -28,8 +38,8 @@ pub struct ConversationFields {
     reasoning_effort: Option<String>,
 }
 
+/// Clients send a conversation back with fields of their own and of other providers. Those are ignored.
 #[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
 struct Message {
     /// system, developer, user, assistant or tool.
     role: String,
@@ -39,7 +49,9 @@ struct Message {
     /// The speaker's name, for templates that show one.
     name: Option<String>,
     /// In an assistant's turn, what it thought first.
-    reasoning: Option<String>,
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    reasoning: Value,
     /// Another name for reasoning.
     reasoning_content: Option<String>,
     /// In an assistant's turn, the tools that it called.
@@ -48,11 +60,8 @@ struct Message {
     tool_calls: Vec<ToolCall>,
     /// In a tool's turn, the id of the call that it answers.
     tool_call_id: Option<String>,
-    /// Accepted in a reply that is sent back, and does not affect the prompt.
-    annotations: Option<Vec<Value>>,
-    /// The same.
-    #[serde(default)]
-    parsed: Value,
+    /// In an assistant's turn without content, what it said instead.
+    refusal: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -88,11 +97,25 @@ impl ToolCall {
 }
 
 pub fn take(body: &mut Body) -> Result<(Vec<v1::Message>, v1::ChatOptions), FieldError> {
-    // Clients send a reply back with all the fields that it did not use, as nulls.
     let messages = body.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten();
-    messages.filter_map(Value::as_object_mut).for_each(|message| message.retain(|_, value| !value.is_null()));
+    for (index, message) in messages.enumerate() {
+        drop_nulls(message);
+        message
+            .get_mut("tool_calls")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .for_each(drop_nulls);
+        let is_set = |name: &str| message.get(name).is_some_and(|value| value != false);
+        if let Some((name, problem)) = UNSUPPORTED.iter().find(|(name, _)| is_set(name)) {
+            return Err(FieldError::new(format!("messages[{index}].{name}"), *problem));
+        }
+    }
 
     let mut fields: ConversationFields = body.take()?;
+    if fields.tool_choice["type"] == "allowed_tools" {
+        fields.keep_allowed_tools()?;
+    }
     let (tool_choice, tool_name) =
         match (&fields.tool_choice, fields.tool_choice["function"]["name"].as_str()) {
             (Value::Null, _) => (None, None),
@@ -115,12 +138,46 @@ pub fn take(body: &mut Body) -> Result<(Vec<v1::Message>, v1::ChatOptions), Fiel
     Ok((fields.messages.into_iter().enumerate().map(convert).collect::<Result<_, _>>()?, options))
 }
 
+/// Clients send a reply back with all the fields that it did not use, as nulls.
+fn drop_nulls(object: &mut Value) {
+    if let Value::Object(fields) = object {
+        fields.retain(|_, value| !value.is_null());
+    }
+}
+
+impl ConversationFields {
+    /// Turns a choice among some of the tools into the same choice among only those.
+    fn keep_allowed_tools(&mut self) -> Result<(), FieldError> {
+        let name_of = |tool: &Value| tool["function"]["name"].as_str().map(String::from);
+        let choice = &self.tool_choice["allowed_tools"];
+        let allowed: HashSet<_> = choice["tools"].as_array().into_iter().flatten().map(name_of).collect();
+        self.tools.retain(|tool| allowed.contains(&name_of(tool)));
+        if self.tools.len() < allowed.len() {
+            return Err(FieldError::new("tool_choice", "allows a function that is not among the tools"));
+        }
+        self.tool_choice = choice["mode"].clone();
+        Ok(())
+    }
+}
+
 impl Message {
     fn convert(self) -> Result<v1::Message, String> {
-        let (content, parts) = match self.content {
-            Value::String(text) => (text, Vec::new()),
-            Value::Null if self.role == "assistant" => Default::default(),
-            Value::Array(parts) => (String::new(), parts.iter().map(text_of).collect::<Result<_, _>>()?),
+        let mut reasoning = self.reasoning.as_str().map(String::from).or(self.reasoning_content);
+        let mut parts = Vec::new();
+        let content = match self.content {
+            Value::String(text) => text,
+            Value::Null if self.role == "assistant" => self.refusal.unwrap_or_default(),
+            // A tool may have returned nothing.
+            Value::Null if self.role == "tool" => String::new(),
+            Value::Array(listed) => {
+                for part in &listed {
+                    match Part::read(part, &self.role)? {
+                        Part::Text(text) => parts.push(text.into()),
+                        Part::Reasoning(text) => reasoning = reasoning.or(text.map(String::from)),
+                    }
+                }
+                String::new()
+            }
             _ => return Err("must be a string or a list of text parts".into()),
         };
         let call = |ToolCall { id, function: Function { name, arguments }, .. }| v1::ToolCall {
@@ -133,10 +190,34 @@ impl Message {
             content,
             parts,
             name: self.name,
-            reasoning: self.reasoning.or(self.reasoning_content),
+            reasoning,
             tool_calls: self.tool_calls.into_iter().map(call).collect(),
             tool_call_id: self.tool_call_id,
         })
+    }
+}
+
+enum Part<'a> {
+    Text(&'a str),
+    /// Other providers keep an assistant's reasoning among its parts, at times encrypted.
+    Reasoning(Option<&'a str>),
+}
+
+impl<'a> Part<'a> {
+    fn read(part: &'a Value, role: &str) -> Result<Self, String> {
+        let text = match part["type"].as_str() {
+            Some("text" | "input_text" | "output_text") => part["text"].as_str(),
+            Some("refusal") => part["refusal"].as_str(),
+            Some("thinking" | "redacted_thinking" | "reasoning") if role == "assistant" => {
+                return Ok(Self::Reasoning(
+                    ["thinking", "reasoning", "text"].iter().find_map(|key| part[key].as_str()),
+                ));
+            }
+            Some(kind) => return Err(format!("has a part of type {kind:.40}, and Weft serves only text")),
+            None => None,
+        };
+        text.map(Self::Text)
+            .ok_or_else(|| r#"has a part that is not like {"type": "text", "text": "..."}"#.into())
     }
 }
 
@@ -146,15 +227,5 @@ pub fn json_text(value: Value) -> String {
         Value::Null => String::new(),
         Value::String(text) => text,
         other => other.to_string(),
-    }
-}
-
-fn text_of(part: &Value) -> Result<String, String> {
-    match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text.into()),
-        (Some(kind), _) if kind != "text" => {
-            Err(format!("has a part of type {kind:.40}, and Weft serves only text"))
-        }
-        _ => Err(r#"has a part that is not like {"type": "text", "text": "..."}"#.into()),
     }
 }

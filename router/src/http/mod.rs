@@ -4,6 +4,7 @@ mod ask;
 mod body;
 mod chat;
 mod completions;
+mod cors;
 mod error;
 mod message;
 mod openapi;
@@ -27,6 +28,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use weft_core::{net::MAX_MESSAGE_BYTES, telemetry::scrape};
 
+pub use self::cors::parse_origin;
 use self::{error::ApiError, tls::TlsListener};
 use crate::{
     Router,
@@ -69,7 +71,10 @@ pub async fn serve(
         })
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
         .layer(middleware::from_fn_with_state(router.clone(), admit))
-        .with_state(router);
+        .with_state(router.clone());
+    // A browser's preflight request has no API key, so it is answered before the key is checked.
+    let routes =
+        if router.cors_origins.is_empty() { routes } else { routes.layer(cors::layer(&router.cors_origins)) };
     // Nagle's algorithm would hold streamed tokens back. A socket that refuses the option still works.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     match acceptor {

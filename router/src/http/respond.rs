@@ -3,7 +3,8 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    time::{SystemTime, UNIX_EPOCH},
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use axum::{
@@ -11,7 +12,7 @@ use axum::{
     http::HeaderValue,
     response::{
         IntoResponse, Response,
-        sse::{Event, Sse},
+        sse::{Event, KeepAlive, Sse},
     },
 };
 use futures::{Stream, StreamExt, TryStreamExt, future::try_join_all, stream};
@@ -30,6 +31,9 @@ use crate::{
     reply::{Reply, failure},
     request::Prepared,
 };
+
+/// A silent stream gets a comment this often, since proxies take a minute of silence for a dead connection.
+const HEARTBEAT: Duration = Duration::from_secs(10);
 
 /// What differs between chat and completions.
 pub trait Format: Send + 'static {
@@ -118,8 +122,8 @@ struct Writer<F> {
 }
 
 pub async fn respond<F: Format>(
-    router: &Router,
-    caller: &Caller,
+    router: Arc<Router>,
+    caller: Caller,
     prompts: Vec<Prepared>,
     delivery: Delivery,
     format: F,
@@ -138,13 +142,38 @@ pub async fn respond<F: Format>(
         with_token_ids: delivery.token_ids,
         usages: BTreeMap::new(),
     };
-    let replies = try_join_all(prompts.into_iter().map(|prompt| router.start(caller, prompt))).await?;
-    let worker = HeaderValue::from_str(&replies[0].worker).ok().map(|worker| [("x-weft-worker", worker)]);
-    let response = match delivery.stream {
-        Some(options) => Sse::new(writer.events(replies, options).map(Ok::<_, Infallible>)).into_response(),
-        None => writer.whole(replies).await?,
+    let call = caller.call.clone();
+    let mut starting = Box::pin(async move {
+        try_join_all(prompts.into_iter().map(|prompt| router.start(&caller, prompt))).await
+    });
+    let Some(options) = delivery.stream else {
+        let replies = starting.await?;
+        return Ok((worker_header(&replies), writer.whole(replies).await?).into_response());
     };
-    Ok((worker, response).into_response())
+    // Headers wait for the first token, so that a refusal is a status. A long wait must show signs of life instead.
+    if let Ok(replies) = tokio::time::timeout(HEARTBEAT, &mut starting).await {
+        let replies = replies?;
+        return Ok((worker_header(&replies), event_stream(writer.events(replies, options))).into_response());
+    }
+    Ok(event_stream(async_stream::stream! {
+        yield Event::default().comment("waiting");
+        match call.answer(starting).await {
+            Ok(replies) => for await event in writer.events(replies, options) {
+                yield event;
+            },
+            Err(status) => yield event(ApiError::from(status)),
+        }
+    }))
+}
+
+fn worker_header(replies: &[Reply]) -> Option<[(&'static str, HeaderValue); 1]> {
+    HeaderValue::from_str(&replies[0].worker).ok().map(|worker| [("x-weft-worker", worker)])
+}
+
+fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    let events = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new().interval(HEARTBEAT));
+    // nginx would otherwise collect the events in its buffer.
+    ([("x-accel-buffering", "no")], events).into_response()
 }
 
 pub fn unix_time() -> u64 {

@@ -57,6 +57,9 @@ pub struct Bookkeeping {
     prompt_cache_key: Option<String>,
     /// Accepted; the cache keeps what was used last.
     prompt_cache_retention: Option<String>,
+    /// Accepted; every prompt is cached, with no breakpoints to set.
+    #[schema(value_type = Object)]
+    prompt_cache_options: Option<Value>,
 }
 
 /// How a reply is sent.
@@ -69,10 +72,13 @@ pub struct Delivery {
 /// Takes the shared fields, as a request that still lacks its input.
 pub fn take(body: &mut Body, default_max_tokens: u32) -> Result<(GenerateRequest, Delivery), FieldError> {
     if let Some(stop) = body.get_mut("stop").filter(|stop| stop.is_string()) {
-        *stop = Value::Array(vec![stop.take()]);
+        // A form with an empty box for it sends an empty string.
+        *stop = [stop.take()].into_iter().filter(|stop| stop != "").collect();
     }
     let common: Common = body.take()?;
-    let sampling = as_clients_mean_it(body.take()?);
+    let mut sampling: Sampling = body.take()?;
+    // HTTP clients mean the best token by a top_p of 0.
+    sampling.top_p = sampling.top_p.map(|mass| if mass == 0.0 { f64::MIN_POSITIVE } else { mass });
     let mut ending: Ending = body.take()?;
     let structure = super::structure::take(body)?;
     body.take::<Bookkeeping>()?;
@@ -97,15 +103,4 @@ pub fn take(body: &mut Body, default_max_tokens: u32) -> Result<(GenerateRequest
     };
     let stream = common.stream.then(|| common.stream_options.unwrap_or_default());
     Ok((request, Delivery { stream, token_ids: common.return_token_ids }))
-}
-
-/// Reads the values by which HTTP clients say "off".
-fn as_clients_mean_it(sampling: Sampling) -> Sampling {
-    Sampling {
-        top_k: sampling.top_k.filter(|k| ![0, -1].contains(k)),
-        top_p: sampling.top_p.map(|p| if p == 0.0 { f64::MIN_POSITIVE } else { p }),
-        min_p: sampling.min_p.filter(|&p| p != 0.0),
-        mirostat_mode: sampling.mirostat_mode.filter(|&mode| mode != 0),
-        ..sampling
-    }
 }

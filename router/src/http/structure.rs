@@ -39,7 +39,8 @@ struct ResponseFormat {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct JsonSchema {
-    schema: Value,
+    /// If left out, any JSON object fits.
+    schema: Option<Value>,
     /// Accepted. The model sees only the messages, so say there what is wanted.
     name: Option<String>,
     /// The same.
@@ -88,9 +89,11 @@ impl ResponseFormat {
     fn constraint(self) -> Result<Option<Structure>, FieldError> {
         match (self.r#type.as_str(), self.json_schema) {
             ("text", None) => Ok(None),
-            ("json_object", None) => Ok(Some(Structure { json_object: true, ..Structure::default() })),
+            ("json_object", None) | ("json_schema", Some(JsonSchema { schema: None, .. })) => {
+                Ok(Some(Structure { json_object: true, ..Structure::default() }))
+            }
             ("json_schema", Some(wrapper)) => {
-                Ok(Some(Structure { json: Some(json_text(wrapper.schema)), ..Structure::default() }))
+                Ok(Some(Structure { json: wrapper.schema.map(json_text), ..Structure::default() }))
             }
             _ => Err(FieldError::new(
                 "response_format",

@@ -93,7 +93,11 @@ impl FromBody for DetokenizeRequest {
 }
 
 pub async fn models(State(router): State<Arc<Router>>) -> Json<ModelList> {
-    let models = router.catalog.list().into_iter().map(|model| Model::new(model.name, model.context_length));
+    let models = router
+        .catalog
+        .list(&router.presets)
+        .into_iter()
+        .map(|model| Model::new(model.name, model.context_length));
     Json(ModelList { object: "list", data: models.collect() })
 }
 

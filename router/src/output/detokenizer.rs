@@ -7,7 +7,7 @@ use weft_core::{
     prelude::{Prelude, Stage},
 };
 
-use super::TextRules;
+use super::{TextRules, stops::StopWatch};
 use crate::protocol::PAYLOAD_CODE;
 
 pub struct Detokenizer {
@@ -17,6 +17,9 @@ pub struct Detokenizer {
     /// Reasoning tokens that may yet turn out to be the closing.
     undecided: VecDeque<TokenId>,
     is_first: bool,
+    /// How many bytes it has written.
+    written: usize,
+    pub stop_watch: StopWatch,
 }
 
 impl Detokenizer {
@@ -26,6 +29,8 @@ impl Detokenizer {
             rules,
             undecided: VecDeque::new(),
             is_first: true,
+            written: 0,
+            stop_watch: StopWatch::default(),
         }
     }
 
@@ -44,6 +49,7 @@ impl Detokenizer {
         if next_stage == Some(Stage::Payload) {
             self.prelude = None;
             bytes.push(PAYLOAD_CODE);
+            self.note_written(&[PAYLOAD_CODE], None);
         }
         if stage == Some(Stage::Payload) {
             self.write(token, bytes);
@@ -67,7 +73,20 @@ impl Detokenizer {
         let TextRules { tokenizer, layout, starts_text, .. } = &*self.rules;
         let has_added_space = self.is_first && *starts_text && tokenizer.adds_leading_space();
         let skipped = has_added_space && tokenizer.text_bytes(token).starts_with(b" ");
+        let before = bytes.len();
         bytes.extend(layout.protocol.coded_token(token, tokenizer).skip(skipped.into()));
+        let special = tokenizer.is_special(token).then_some(token);
+        self.note_written(&bytes[before..], special);
         self.is_first = false;
+    }
+
+    fn note_written(&mut self, bytes: &[u8], special: Option<TokenId>) {
+        let place = self.written..self.written + bytes.len();
+        self.written = place.end;
+        match special {
+            _ if self.rules.stops.is_none() => {}
+            Some(token) => self.stop_watch.push_special(self.rules.tokenizer.spelling(token), place),
+            None => self.stop_watch.push_text(bytes, place.start),
+        }
     }
 }

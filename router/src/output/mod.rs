@@ -6,6 +6,7 @@
 mod detokenizer;
 mod parser;
 mod phrases;
+mod stops;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,7 @@ use weft_proto::{
     v1::{Choice, FinishReason, TokenLogprob},
 };
 
-use self::{detokenizer::Detokenizer, parser::Parser};
+use self::{detokenizer::Detokenizer, parser::Parser, stops::Stop};
 pub use self::{
     parser::{Layout, Section},
     phrases::Phrases,
@@ -87,7 +88,8 @@ impl ChoiceWriter {
             }
         }
         if reason == FinishReason::Unspecified {
-            self.release(self.settled());
+            let settled = self.settled();
+            self.release(settled);
             if self.parser.is_complete() {
                 self.finish(0, FinishReason::Eos);
             }
@@ -111,32 +113,45 @@ impl ChoiceWriter {
         let end = self.released + self.held_bytes.len() + usize::from(self.detokenizer.is_undecided());
         self.held_tokens.push_back(HeldToken { id, logprob, end });
 
-        let stops = rules.stops.as_ref().filter(|_| self.generated >= rules.min_tokens);
-        let stop = stops.and_then(|stops| stops.find(&self.held_bytes, searched));
+        let stop = rules.stops.as_ref().and_then(|stops| self.detokenizer.stop_watch.search(stops));
+        let stop = stop.filter(|_| self.generated >= rules.min_tokens);
         // Even a phrase that ends after the stop counts, since this token's id would reveal it.
         let blocked = rules.blocked.as_ref().and_then(|blocked| blocked.find(&self.held_bytes, searched));
         match (blocked, stop) {
             (Some(blocked), stop) => {
-                self.release(stop.map_or(blocked.start, |stop| stop.start.min(blocked.start)));
+                let before_stop = stop.map_or(usize::MAX, |stop| stop.place.start - self.released);
+                self.release(blocked.start.min(before_stop));
                 self.parser.finish(true, &mut self.piece);
                 self.piece.set_finish_reason(FinishReason::ContentFilter);
             }
-            (None, Some(stop)) => {
-                self.piece.stop_string = Some(String::from_utf8_lossy(&self.held_bytes[stop.clone()]).into());
-                self.finish(if rules.include_stop { stop.end } else { stop.start }, FinishReason::Stop);
-            }
+            (None, Some(stop)) => self.finish_at(stop),
             (None, None) => return true,
         }
         false
     }
 
+    fn finish_at(&mut self, stop: Stop) {
+        let before_stop = stop.place.start - self.released;
+        let kept = match (self.rules.include_stop, stop.has_hidden_token) {
+            (false, _) => before_stop,
+            (true, false) => stop.place.end - self.released,
+            (true, true) => {
+                self.held_bytes.splice(before_stop.., stop.string.bytes());
+                self.held_bytes.len()
+            }
+        };
+        self.piece.stop_string = Some(stop.string);
+        self.finish(kept, FinishReason::Stop);
+    }
+
     /// How many of the held bytes no later token can change the fate of.
-    fn settled(&self) -> usize {
+    fn settled(&mut self) -> usize {
         let last_invalid = self.held_bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_complete = str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
         let whole_characters = self.held_bytes.len() - if may_complete { last_invalid.len() } else { 0 };
-        let watched = self.rules.stops.iter().chain(self.rules.blocked.as_deref());
-        watched.map(|phrases| phrases.unsettled_from(&self.held_bytes)).fold(whole_characters, usize::min)
+        let stop = self.rules.stops.as_ref().and_then(|stops| self.detokenizer.stop_watch.settle(stops));
+        let blocked = self.rules.blocked.as_ref().map(|blocked| blocked.unsettled_from(&self.held_bytes));
+        stop.map(|start| start - self.released).into_iter().chain(blocked).fold(whole_characters, usize::min)
     }
 
     fn finish(&mut self, bytes: usize, reason: FinishReason) {

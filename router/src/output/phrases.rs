@@ -25,8 +25,18 @@ impl Phrases {
 
     /// The phrase that is completed first after the `searched` bytes; of several, the longest.
     pub fn find(&self, text: &[u8], searched: usize) -> Option<Range<usize>> {
+        self.find_where(text, searched, |_| true)
+    }
+
+    /// The same, among the occurrences that count.
+    pub fn find_where(
+        &self,
+        text: &[u8],
+        searched: usize,
+        counts: impl Fn(&Range<usize>) -> bool,
+    ) -> Option<Range<usize>> {
         let new = self.automaton.find_overlapping_iter(text).filter(|found| found.end() > searched);
-        new.map(|found| found.range()).min_by_key(|range| (range.end, range.start))
+        new.map(|found| found.range()).filter(counts).min_by_key(|range| (range.end, range.start))
     }
 
     /// Where the longest ending of `text` begins that could still grow into a phrase.

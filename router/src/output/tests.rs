@@ -13,7 +13,7 @@ fn phrases(list: &[&str]) -> Option<Phrases> {
 
 fn stopping_at(stops: &[&str]) -> TextRules {
     let tokenizer = BYTES.clone();
-    let protocol = Arc::new(Protocol::detect(&tokenizer, None));
+    let protocol = Arc::new(Protocol::detect(&tokenizer, None, None));
     let layout = Layout {
         protocol,
         prelude: None,

@@ -102,13 +102,18 @@ fn describe(
         description[key] = text.into();
     }
     if !tool_calls.is_empty() {
-        description["tool_calls"] = tool_calls.into_iter().map(describe_call).collect::<Result<_, _>>()?;
+        description["tool_calls"] = tool_calls.into_iter().map(describe_call).collect();
     }
     Ok(description)
 }
 
-fn describe_call(ToolCall { id, name, arguments }: ToolCall) -> Result<Value, (&'static str, String)> {
-    let arguments: Map<_, _> = serde_json::from_str(if arguments.is_empty() { "{}" } else { &arguments })
-        .map_err(|error| ("tool_calls", format!("has arguments that are not a JSON object: {error}")))?;
-    Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+/// Templates take arguments as an object. An agent also sends back a call that another model botched, with the error
+/// that it caused, and then the model is shown that text as it was.
+fn describe_call(ToolCall { id, name, arguments }: ToolCall) -> Value {
+    let arguments = match serde_json::from_str(&arguments) {
+        Ok(Value::Object(members)) => members.into(),
+        _ if ["", "null"].contains(&arguments.trim()) => json!({}),
+        _ => json!({"arguments": arguments}),
+    };
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }

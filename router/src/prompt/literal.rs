@@ -4,7 +4,7 @@
 //! rendering, each spelling of a markup token in a user's text is broken by a mark. The mark is taken out again once
 //! the template's own tokens have been found.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::Result;
@@ -42,10 +42,13 @@ pub struct Markup {
     encoder: MarkupEncoder,
     spellings: AhoCorasick,
     ids: Vec<TokenId>,
+    /// A template that edits a caller's text could make a spelling out of something else: SmolLM3's deletes `/think`
+    /// from within `<|im_/thinkend|>`. For such a template, these characters begin spellings, and each gets a mark.
+    openers: BTreeSet<char>,
 }
 
 impl Markup {
-    pub fn new(tokenizer: Arc<Tokenizer>, is_used: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn new(tokenizer: Arc<Tokenizer>, is_used: impl Fn(&str) -> bool, edits_text: bool) -> Result<Self> {
         // Tokenizers also add runs of whitespace, words and single characters, which are text wherever they stand.
         let is_tag = |text: &str| {
             text.chars().count() > 1 && text.contains(|c: char| !c.is_alphanumeric() && !c.is_whitespace())
@@ -55,7 +58,9 @@ impl Markup {
         let tokens: Vec<_> = tokenizer.added_tokens().iter().filter(is_markup).collect();
         let ids: Vec<_> = tokens.iter().map(|token| token.id).collect();
         let spellings = tokens.iter().map(|token| &token.content);
+        let first_characters = spellings.clone().filter_map(|spelling| spelling.chars().next());
         Ok(Self {
+            openers: first_characters.filter(|first| edits_text && !first.is_alphanumeric()).collect(),
             spellings: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings)?,
             encoder: MarkupEncoder::new(&tokenizer, &ids)?,
             ids,
@@ -94,7 +99,10 @@ impl Markup {
     }
 
     fn escape(&self, text: &str, kept: &[&str]) -> String {
-        let doubled = text.replace(MARK, &String::from_iter([MARK; 2]));
+        let mut doubled = text.replace(MARK, &String::from_iter([MARK; 2]));
+        for &opener in self.openers.iter().filter(|_| kept.is_empty()) {
+            doubled = doubled.replace(opener, &String::from_iter([opener, MARK]));
+        }
         let mut escaped = String::new();
         let mut rest = doubled.as_str();
         while let Some(found) = self.spellings.find(rest) {
@@ -143,8 +151,11 @@ mod tests {
     #[test]
     fn only_the_template_makes_special_tokens() {
         let tokenizer = Tokenizer::bytewise(&["<s>", "s><"]);
-        let markup = Markup::new(tokenizer.into(), |_| false).unwrap();
-        proptest!(|(text in "(<s>|s><|<|>|s|é|\u{fdd0}){0,12}")| {
+        let tokenizer = Arc::new(tokenizer);
+        let markups =
+            [false, true].map(|edits_text| Markup::new(tokenizer.clone(), |_| false, edits_text).unwrap());
+        proptest!(|(text in "(<s>|s><|<|>|s|é|\u{fdd0}){0,12}", edits_text: bool)| {
+            let markup = &markups[usize::from(edits_text)];
             let tokens = markup.encode(&format!("<s> {} <s>", markup.escape(&text, &[]))).unwrap();
             let spaced = format!(" {text} ");
             let expected: Vec<_> = [256].into_iter().chain(spaced.bytes().map(TokenId::from)).chain([256]).collect();

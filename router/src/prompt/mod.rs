@@ -81,7 +81,9 @@ impl Prompter {
                 || metadata.named_tokens.values().any(|token| token == text)
                 || PLAIN_TOOL_TAGS.contains(&text)
         };
-        let markup = Markup::new(tokenizer.clone(), is_used)?;
+        let edits_text =
+            default_template.iter().chain(&tool_use_template).any(|template| template.uses("replace"));
+        let markup = Markup::new(tokenizer.clone(), is_used, edits_text)?;
         Ok(Self { tokenizer, markup, default_template, tool_use_template })
     }
 

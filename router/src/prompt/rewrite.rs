@@ -14,7 +14,7 @@ const MISTRAL_ID_LENGTH: usize = 9;
 pub type Rewrite = fn(Vec<Value>) -> Vec<Value>;
 
 /// From the one that changes least to the one that changes most.
-pub const REWRITES: [Rewrite; 7] = [
+pub const REWRITES: [Rewrite; 8] = [
     join_parts,
     shorten_call_ids,
     separate_calls,
@@ -22,6 +22,7 @@ pub const REWRITES: [Rewrite; 7] = [
     move_instructions_to_user,
     write_calls_as_text,
     write_results_as_text,
+    merge_turns,
 ];
 
 fn join_parts(mut messages: Vec<Value>) -> Vec<Value> {
@@ -101,13 +102,15 @@ fn take_instructions(messages: Vec<Value>) -> (Option<String>, Vec<Value>) {
     ((!texts.is_empty()).then(|| texts.join("\n\n")), others)
 }
 
+/// The results become text too. A template that drops calls prints a result as if the user had said it, and a model
+/// then takes it for that.
 fn write_calls_as_text(mut messages: Vec<Value>) -> Vec<Value> {
     for message in &mut messages {
         for call in take_calls(message) {
             append(message, &format!("<tool_call>\n{}\n</tool_call>", python_json(&call["function"])));
         }
     }
-    messages
+    write_results_as_text(messages)
 }
 
 /// Makes each run of results into one user message.
@@ -128,9 +131,24 @@ fn write_results_as_text(messages: Vec<Value>) -> Vec<Value> {
     written
 }
 
+/// Joins neighbouring turns of one speaker, for templates that demand that the user and the assistant alternate.
+fn merge_turns(messages: Vec<Value>) -> Vec<Value> {
+    let mut merged = Vec::<Value>::new();
+    for message in messages {
+        let is_speech = |one: &Value| !is_result(one) && one.get("tool_calls").is_none();
+        match merged.last_mut() {
+            Some(last) if last["role"] == message["role"] && is_speech(last) && is_speech(&message) => {
+                append(last, &format!("\n{}", text_of(&message)));
+            }
+            _ => merged.push(message),
+        }
+    }
+    merged
+}
+
 /// For a template that knows no tools: writes the calls and their results as text, and adds a guide to the tools.
 pub fn without_native_tools(messages: Vec<Value>, guide: Option<&str>) -> Vec<Value> {
-    let mut messages = write_results_as_text(write_calls_as_text(messages));
+    let mut messages = write_calls_as_text(messages);
     if let Some(guide) = guide {
         if messages.first().is_none_or(|first| first["role"] != "system") {
             messages.insert(0, json!({"role": "system", "content": ""}));

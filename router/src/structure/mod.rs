@@ -13,6 +13,7 @@ use weft_proto::{
     v1::Structure,
 };
 
+pub use self::schema::Schema;
 use self::{grammar::GrammarWriter, reasoning::Situation};
 use crate::{
     catalog::Model,
@@ -173,13 +174,14 @@ impl Shape {
                 ("tools", Payload::Lark(writer.calls(&model.protocol, format()?, toolbox, None)?))
             }
             (Some(Constraint { field, form: Form::Json(schema) }), Some(toolbox))
-                if !toolbox.is_constraint() =>
+                if toolbox.choice == ToolChoice::Auto =>
             {
                 let answer = writer.json(field, &schema)?;
                 (field, Payload::Lark(writer.calls(&model.protocol, format()?, toolbox, Some(&answer))?))
             }
             (Some(Constraint { field, .. }), Some(_)) => {
-                let problem = "cannot be used with these tools: only JSON can, and only if no call is required or strict";
+                let problem = "cannot be used with these tools: a reply has one constraint, except that a JSON \
+                               response_format goes with tools if tool_choice is auto";
                 return Err(FieldError::new(field, problem));
             }
             (Some(Constraint { field, form }), None) => (

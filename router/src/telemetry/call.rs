@@ -78,6 +78,8 @@ impl Call {
 
     /// Runs the call's handler. A streamed reply may still fail after it.
     pub async fn answer<T>(&self, handler: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        // A stream's headers may have gone out already, and then its handler is run within its body.
+        self.progress.lock().is_answered = false;
         let outcome = handler.await;
         self.note_answer(outcome.as_ref().map_or_else(Status::code, |_| Code::Ok));
         outcome

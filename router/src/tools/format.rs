@@ -1,83 +1,77 @@
-//! The ways in which models write tool calls. Each is data, for one parser and one grammar writer.
+//! The ways in which models write tool calls. Each is data, for one reader and one grammar writer.
 
-use serde_json::Value;
-
-use super::{Tool, native};
+use super::literal::GEMMA_QUOTE;
 
 pub struct Format {
-    /// What a chat template of this format contains.
-    signature: &'static str,
     /// The markup that may be special tokens.
     pub controls: &'static [&'static str],
+    pub placement: Placement,
     /// Begins the calls.
     pub opening: &'static str,
     /// Ends one call. If empty, the end of the reply does.
     pub closing: &'static str,
-    /// Whether the opening is the start of the call's own JSON, and so counts only at the start of a reply.
-    pub is_bare: bool,
     pub body: Body,
     /// Under a grammar, the opening is followed by `list.0`, calls like this one with `separator` between
     /// them, and `list.1`. The arguments are JSON in every format.
     pub call: &'static str,
-    /// None if a reply has one call at most.
+    /// None if a reply under a grammar has one call at most.
     pub separator: Option<&'static str>,
     pub list: (&'static str, &'static str),
 }
 
+/// Where in a reply a call stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// Anywhere, after the opening.
+    Wrapped,
+    /// At the start, with no markup: the opening is the start of the call's own JSON.
+    Bare,
+    /// In a Harmony message whose header has a recipient.
+    Header,
+}
+
 /// What stands between the opening and the closing.
+#[derive(Clone, Copy)]
 pub enum Body {
-    /// A JSON object with the name and the arguments, or a list of those.
+    /// A JSON object with the name and the arguments.
     Object,
-    Named {
-        name_after: &'static str,
-        arguments_after: &'static str,
-        suffix: &'static str,
-        /// Reads arguments that are not JSON.
-        native: Option<fn(&str, &Tool) -> Option<Value>>,
-    },
+    /// The name after one marker, and the arguments as an object after another.
+    Named { name_after: &'static str, arguments_after: &'static str },
+    /// A `<function=name>` element with a `<parameter=key>` element for each argument. Models often write it
+    /// without the opening.
+    Xml,
 }
 
 pub const NAME: &str = "$name";
 pub const ARGUMENTS: &str = "$arguments";
+pub const XML_FUNCTION: &str = "<function=";
 
 /// Also what Weft teaches a model whose template knows no tools.
-const HERMES: Format = Format {
-    signature: "<tool_call>",
+pub const HERMES: Format = Format {
     controls: &["<tool_call>", "</tool_call>"],
+    placement: Placement::Wrapped,
     opening: "<tool_call>",
     closing: "</tool_call>",
-    is_bare: false,
     body: Body::Object,
     call: "\n{\"name\": \"$name\", \"arguments\": $arguments}\n</tool_call>",
     separator: Some("\n<tool_call>"),
     list: ("", ""),
 };
 
-const QWEN_XML: Format = Format {
-    signature: "<parameter=",
-    body: Body::Named {
-        name_after: "<function=",
-        arguments_after: ">",
-        suffix: "</function>",
-        native: Some(native::xml),
-    },
-    call: "\n<function=$name>\n$arguments\n</function>\n</tool_call>",
-    ..HERMES
-};
+pub const QWEN_XML: Format =
+    Format { body: Body::Xml, call: "\n<function=$name>\n$arguments\n</function>\n</tool_call>", ..HERMES };
 
-const LLAMA_3: Format = Format {
-    signature: "\"parameters\": ",
+pub const LLAMA_3: Format = Format {
     controls: &[],
+    placement: Placement::Bare,
     opening: "{\"name\"",
     closing: "",
-    is_bare: true,
     call: ": \"$name\", \"parameters\": $arguments}",
     separator: None,
     ..HERMES
 };
 
-const MISTRAL_LIST: Format = Format {
-    signature: "[TOOL_CALLS]",
+pub const MISTRAL_LIST: Format = Format {
     controls: &["[TOOL_CALLS]"],
     opening: "[TOOL_CALLS]",
     closing: "",
@@ -87,57 +81,35 @@ const MISTRAL_LIST: Format = Format {
     ..HERMES
 };
 
-const MISTRAL_NAMED: Format = Format {
-    signature: "[ARGS]",
+pub const MISTRAL_NAMED: Format = Format {
     controls: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     opening: "[TOOL_CALLS]",
     closing: "[TOOL_CALLS]",
-    body: Body::Named { name_after: "", arguments_after: "[ARGS]", suffix: "", native: None },
+    body: Body::Named { name_after: "", arguments_after: "[ARGS]" },
     call: "$name[ARGS]$arguments",
     separator: Some("[TOOL_CALLS]"),
     ..HERMES
 };
 
-const GEMMA: Format = Format {
-    signature: "<|tool_call>",
-    controls: &["<|tool_call>", "<tool_call|>", native::GEMMA_QUOTE],
+pub const GEMMA: Format = Format {
+    controls: &["<|tool_call>", "<tool_call|>", GEMMA_QUOTE],
     opening: "<|tool_call>",
     closing: "<tool_call|>",
-    body: Body::Named { name_after: "call:", arguments_after: "", suffix: "", native: Some(native::gemma) },
+    body: Body::Named { name_after: "call:", arguments_after: "" },
     call: "call:$name$arguments<tool_call|>",
     separator: Some("<|tool_call>"),
     ..HERMES
 };
 
-/// A call is a message whose header has a recipient, so the parser finds it by the header.
-const HARMONY: Format = Format {
-    signature: "<|call|>",
+pub const HARMONY: Format = Format {
     controls: &[],
+    placement: Placement::Header,
     opening: "commentary to=functions.",
     closing: "<|end|>",
-    body: Body::Named {
-        name_after: "to=functions.",
-        arguments_after: "<|message|>",
-        suffix: "",
-        native: None,
-    },
+    body: Body::Named { name_after: "to=functions.", arguments_after: "<|message|>" },
     call: "$name <|constrain|>json<|message|>$arguments",
     separator: None,
     ..HERMES
 };
 
-/// A signature that contains another comes first.
-static FORMATS: [Format; 7] = [HARMONY, GEMMA, MISTRAL_NAMED, MISTRAL_LIST, QWEN_XML, HERMES, LLAMA_3];
-
-impl Format {
-    pub fn of(template: &str) -> Option<&'static Self> {
-        if !knows_tools(template) {
-            return Some(&HERMES);
-        }
-        FORMATS.iter().find(|format| template.contains(format.signature))
-    }
-}
-
-pub fn knows_tools(template: &str) -> bool {
-    template.contains("tools") || template.contains("tool_calls")
-}
+pub static FORMATS: [Format; 7] = [HERMES, QWEN_XML, LLAMA_3, MISTRAL_LIST, MISTRAL_NAMED, GEMMA, HARMONY];

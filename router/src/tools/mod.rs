@@ -1,15 +1,20 @@
 //! Tools: their definitions, and reading the model's calls to them.
 
-mod format;
-mod native;
+mod detect;
+pub mod format;
+mod literal;
+mod read;
+mod xml;
 
-use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 use weft_core::request::FieldError;
 use weft_proto::v1::ChatOptions;
 
-use self::format::Body;
-pub use self::format::{ARGUMENTS, Format, NAME, knows_tools};
+pub use self::{
+    detect::detect,
+    format::{ARGUMENTS, Body, Format, NAME, Placement, XML_FUNCTION},
+    read::Call,
+};
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
@@ -35,11 +40,6 @@ pub enum ToolChoice {
     Required,
     /// The tool of this index, once.
     Named(usize),
-}
-
-pub struct Call {
-    pub name: String,
-    pub arguments: String,
 }
 
 impl Toolbox {
@@ -85,50 +85,6 @@ impl Toolbox {
     /// Whether calls are written under a grammar.
     pub fn is_constraint(&self) -> bool {
         self.choice != ToolChoice::Auto || self.tools.iter().any(|tool| tool.is_strict)
-    }
-
-    /// Reads what stands between a format's opening and closing. None unless it is all calls of these tools.
-    pub fn read(&self, format: &Format, body: &str) -> Option<Vec<Call>> {
-        let Body::Named { name_after, arguments_after, suffix, native } = format.body else {
-            return self.read_objects(body.trim());
-        };
-        let named = body.split_once(name_after)?.1.trim_start();
-        let (name, rest) = named.split_at(named.find(|character| !is_name_character(character))?);
-        let arguments = rest.split_once(arguments_after)?.1.trim_end().strip_suffix(suffix)?.trim();
-        let tool = self.find(name)?;
-        let arguments = match serde_json::from_str::<&RawValue>(arguments) {
-            Ok(json) => json.to_string(),
-            Err(_) => native?(arguments, tool)?.to_string(),
-        };
-        Some(vec![Call::new(tool, arguments)?])
-    }
-
-    fn read_objects(&self, json: &str) -> Option<Vec<Call>> {
-        #[derive(Deserialize)]
-        struct Object<'a> {
-            name: String,
-            #[serde(borrow, alias = "parameters")]
-            arguments: &'a RawValue,
-        }
-        let objects: Vec<Object> = if json.starts_with('[') {
-            serde_json::from_str(json).ok()?
-        } else {
-            vec![serde_json::from_str(json).ok()?]
-        };
-        objects
-            .into_iter()
-            .map(|object| Call::new(self.find(&object.name)?, object.arguments.to_string()))
-            .collect()
-    }
-
-    fn find(&self, name: &str) -> Option<&Tool> {
-        self.tools.iter().find(|tool| tool.name == name)
-    }
-}
-
-impl Call {
-    fn new(tool: &Tool, arguments: String) -> Option<Self> {
-        arguments.starts_with('{').then(|| Self { name: tool.name.clone(), arguments })
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use reqwest::{
     Method, Response, StatusCode, Url,
-    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, HeaderMap, LOCATION, RANGE},
+    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, LOCATION, RANGE},
     redirect::Policy,
 };
 use serde::Deserialize;
@@ -87,6 +87,13 @@ impl Client {
             .or_else(|| response.headers().get("etag")?.to_str().ok())
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+        // No file of a model is a web page, and only a hash could show that this one is just mislabelled.
+        let is_page = response.status().is_success()
+            && response
+                .headers()
+                .get(CONTENT_TYPE)
+                .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+        let etag = etag.filter(|etag| !is_page || [40, 64].contains(&etag.len()));
         let Some((commit, etag)) = commit.zip(etag) else {
             let problem = anyhow!("{} does not answer as the Hugging Face Hub does", self.endpoint.base());
             return Err(FailureKind::Unreachable.because(problem));

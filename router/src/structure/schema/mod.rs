@@ -1,150 +1,132 @@
-//! Rewriting a JSON Schema into the part of the language that llguidance enforces.
+//! Compiling a JSON Schema into a grammar that writes exactly the values that the schema allows.
 //!
-//! Whatever the result allows, the original allows too. A keyword with no such rewriting is refused with
-//! its place. References are resolved here, and only within the schema: nothing is ever fetched.
+//! The grammar fixes the order of an object's keys and the spelling of a value. It drops no value and adds
+//! none. Where a grammar can't do that, the keyword is refused with its place.
+//!
+//! Read the stages in this order:
+//!
+//! 1. `keywords` reads the schema into a `graph` of logical operators over single assertions, with the help of
+//!    `references`, `pattern` and `formats`.
+//! 2. `solver` turns a node of that graph into a list of `case`s, each a set of values of one type. A case
+//!    describes its items and members by further nodes, so a recursive schema is unfolded only on demand.
+//! 3. `writer` makes grammar `rules` of the cases, and `members` lays out an object's keys for it.
+//!
+//! llguidance has a schema compiler too. It has no negation, and so no exact `not`, `oneOf` or `if`.
 
+mod case;
+mod formats;
+mod graph;
 mod keywords;
-mod logic;
+mod language;
+mod members;
+mod numbers;
+mod pattern;
+mod references;
+mod rules;
+mod solver;
+mod strings;
+#[cfg(test)]
+mod tests;
+mod writer;
 
-use std::collections::{BTreeSet, HashMap};
+use std::{collections::BTreeSet, rc::Rc};
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-const MAX_DEPTH: usize = 64;
-const MAX_SUBSCHEMAS: usize = 20_000;
+use self::{
+    case::Form,
+    graph::{Assertion, NodeId, Type},
+    solver::Solver,
+};
 
 /// Completes a sentence that begins with the name of the schema's field.
-type Problem = String;
+pub type Problem = Rc<str>;
 
-/// A place in the schema: its JSON pointer, and how many subschemas lead to it.
-#[derive(Clone)]
-struct Place {
-    pointer: String,
-    depth: usize,
+const UNENFORCEABLE: &str = "cannot be enforced while generating";
+
+/// What becomes of a keyword that no grammar can enforce.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Enforcement {
+    /// The schema is refused.
+    Exact,
+    /// The alternatives that depend on it are left out, provided that one other than null remains.
+    /// Otherwise the schema is refused.
+    EnforceableBranches,
+    /// The keyword is skipped.
+    BestEffort,
 }
 
-struct Rewriter<'a> {
-    root: &'a Value,
-    /// The targets of references, by address, with their index among the result's definitions.
-    referenced: HashMap<*const Value, usize>,
-    targets: Vec<(&'a Value, Place)>,
-    strings: &'a mut BTreeSet<String>,
-    subschemas: usize,
+/// A schema that has been read.
+pub struct Schema {
+    solver: Solver,
+    root: NodeId,
+    /// The subschemas that are not just `true` or `false`, innermost first, with their JSON pointers.
+    subschemas: Vec<(NodeId, String)>,
 }
 
-/// Rewrites a schema, and adds its keys and enum strings, as JSON writes them, to `strings`.
-pub fn rewrite(root: &Value, strings: &mut BTreeSet<String>) -> Result<Value, Problem> {
-    let mut rewriter =
-        Rewriter { root, referenced: HashMap::new(), targets: Vec::new(), strings, subschemas: 0 };
-    let mut schema = match rewriter.rewrite(root, &Place { pointer: "#".into(), depth: 0 })? {
-        Value::Bool(true) => json!({}),
-        Value::Bool(false) => return Err("allows no value at all".into()),
-        schema => schema,
-    };
-    let mut definitions = Map::new();
-    while let Some((target, place)) = rewriter.targets.get(definitions.len()).cloned() {
-        definitions.insert(definitions.len().to_string(), rewriter.rewrite(target, &place)?);
-    }
-    schema["$defs"] = definitions.into();
-    // One space after each comma and colon and no other, so a model can't spend its tokens on white space.
-    schema["x-guidance"] =
-        json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-    Ok(schema)
-}
-
-impl Place {
-    fn at(&self, key: impl std::fmt::Display) -> Self {
-        Self { pointer: format!("{}/{:.60}", self.pointer, key.to_string()), depth: self.depth }
+impl Schema {
+    pub fn read(source: &Value) -> Result<Self, Problem> {
+        keywords::read(source)
     }
 
-    fn refuse<T>(&self, problem: &str) -> Result<T, Problem> {
-        Err(format!("at {:.400} {problem}", self.pointer))
+    /// The same schema for objects alone.
+    pub fn objects_only(mut self) -> Self {
+        let is_object = self.solver.graph.of_type(Type::Object);
+        self.root = self.solver.graph.all_of([is_object, self.root]);
+        self
     }
 
-    fn object<'v>(&self, value: &'v Value) -> Result<&'v Map<String, Value>, Problem> {
-        value.as_object().map_or_else(|| self.refuse("must be an object"), Ok)
-    }
-
-    fn list<'v>(&self, value: &'v Value) -> Result<&'v [Value], Problem> {
-        value.as_array().map_or_else(|| self.refuse("must be a list"), |list| Ok(list.as_slice()))
-    }
-}
-
-impl<'a> Rewriter<'a> {
-    /// Counts a subschema against the limits, and returns its place.
-    fn enter(&mut self, place: &Place) -> Result<Place, Problem> {
-        self.subschemas += 1;
-        if self.subschemas > MAX_SUBSCHEMAS {
-            return Err(format!("is too large: it needs more than {MAX_SUBSCHEMAS} subschemas"));
-        }
-        if place.depth >= MAX_DEPTH {
-            return place.refuse(&format!("is nested more than {MAX_DEPTH} deep"));
-        }
-        Ok(Place { depth: place.depth + 1, ..place.clone() })
-    }
-
-    fn rewrite(&mut self, schema: &'a Value, place: &Place) -> Result<Value, Problem> {
-        let place = &self.enter(place)?;
-        match schema {
-            Value::Bool(_) => Ok(schema.clone()),
-            Value::Object(_) => self.keywords(schema, place),
-            _ => place.refuse("must be a schema: an object, true or false"),
+    /// A Lark expansion that matches the schema's JSON. Keys and enum strings are added to `spellings`.
+    pub fn into_lark(
+        mut self,
+        enforcement: Enforcement,
+        spellings: &mut BTreeSet<String>,
+    ) -> Result<String, Problem> {
+        let rules = writer::write(&mut self.solver, self.root, spellings)?;
+        match rules.into_lark(enforcement)? {
+            Some(lark) => Ok(format!("%lark {{\n{lark}}}")),
+            None => Err(self.explain_emptiness()),
         }
     }
 
-    fn rewrite_each(&mut self, schemas: &'a Value, place: &Place) -> Result<Vec<Value>, Problem> {
-        place
-            .list(schemas)?
-            .iter()
-            .enumerate()
-            .map(|(index, schema)| self.rewrite(schema, &place.at(index)))
-            .collect()
+    /// Whether the value fits. A keyword that can't be enforced counts as satisfied.
+    pub fn allows(&mut self, value: &Value) -> bool {
+        let constant = keywords::one_of_values(&mut self.solver.graph, std::slice::from_ref(value));
+        let both = self.solver.graph.all_of([constant, self.root]);
+        writer::write(&mut self.solver, both, &mut BTreeSet::new())
+            .and_then(|rules| rules.into_lark(Enforcement::BestEffort))
+            .is_ok_and(|lark| lark.is_some())
     }
 
-    /// The reference by which the result names the same target.
-    fn refer(&mut self, reference: &Value, place: &Place) -> Result<Value, Problem> {
-        let target = self.resolve(reference, place)?;
-        let index = *self.referenced.entry(target).or_insert_with(|| {
-            self.targets
-                .push((target, Place { pointer: reference.as_str().unwrap_or_default().into(), depth: 0 }));
-            self.targets.len() - 1
-        });
-        Ok(format!("#/$defs/{index}").into())
+    /// Whether an object that fits may have this value under the key.
+    pub fn allows_member(&mut self, key: &str, value: &Value) -> bool {
+        let constant = keywords::one_of_values(&mut self.solver.graph, std::slice::from_ref(value));
+        self.may_have_member(key, constant)
     }
 
-    fn resolve(&self, reference: &Value, place: &Place) -> Result<&'a Value, Problem> {
-        let Some(reference) = reference.as_str() else { return place.refuse("must be a string") };
-        let (document, fragment) = reference.split_once('#').unwrap_or((reference, ""));
-        let Some(base) =
-            (if document.is_empty() { Some(self.root) } else { identified(self.root, document) })
-        else {
-            return place.refuse(&format!(
-                "points to {reference:.200}, outside the schema, and Weft fetches nothing"
-            ));
-        };
-        let pointer = percent_encoding::percent_decode_str(fragment).decode_utf8_lossy();
-        let is_anchor = !pointer.is_empty() && !pointer.starts_with('/');
-        let target =
-            if is_anchor { identified(base, &format!("#{pointer}")) } else { base.pointer(&pointer) };
-        target.map_or_else(
-            || place.refuse(&format!("points to {reference:.200}, which the schema does not have")),
-            Ok,
-        )
+    /// Whether an object that fits may have a string under the key.
+    pub fn allows_string_member(&mut self, key: &str) -> bool {
+        let is_string = self.solver.graph.of_type(Type::String);
+        self.may_have_member(key, is_string)
     }
 
-    fn note_string(&mut self, text: &str) {
-        let quoted = Value::from(text).to_string();
-        self.strings.insert(quoted[1..quoted.len() - 1].into());
+    fn may_have_member(&mut self, key: &str, value: NodeId) -> bool {
+        let graph = &mut self.solver.graph;
+        let has_key = graph.assertion(Assertion::Required(key.into()));
+        let has_value = graph.assertion(Assertion::Property(key.into(), value));
+        let all = graph.all_of([has_key, has_value, self.root]);
+        let cases = self.solver.cases(all);
+        cases.is_ok_and(|cases| cases.iter().any(|case| matches!(case.form, Form::Object(_))))
     }
-}
 
-/// The subschema that has this `$id`, or with a leading `#`, this anchor.
-fn identified<'v>(schema: &'v Value, id: &str) -> Option<&'v Value> {
-    let has_id = |key| schema[key].as_str().is_some_and(|own| own.trim_end_matches('#') == id);
-    if has_id("$id") || has_id("id") || id.strip_prefix('#').is_some_and(|anchor| schema["$anchor"] == anchor)
-    {
-        return Some(schema);
+    fn explain_emptiness(&mut self) -> Problem {
+        let mut subschemas = self.subschemas.iter();
+        match subschemas.find(|(node, _)| self.solver.is_evidently_empty(*node) == Ok(true)) {
+            Some((_, pointer)) if pointer != "#" => {
+                format!("allows no value at all: the keywords at {pointer:.400} contradict each other").into()
+            }
+            Some(_) => "allows no value at all: its keywords contradict each other".into(),
+            None => "allows no value at all".into(),
+        }
     }
-    let members = schema.as_object().into_iter().flat_map(Map::values);
-    members.chain(schema.as_array().into_iter().flatten()).find_map(|member| identified(member, id))
 }

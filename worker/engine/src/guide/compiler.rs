@@ -155,10 +155,18 @@ fn spell(options: &[String], vocabulary: &TokEnv) -> Result<Path, String> {
     Ok(Path::start(options.iter().map(spell).collect::<Result<Vec<_>, _>>()?))
 }
 
-/// llguidance quotes the grammar after its message. A schema's grammar is Weft's own, and no help to the caller.
+/// llguidance's message in the caller's terms. It may be a panic's, with a backtrace.
 fn explain(error: anyhow::Error) -> String {
     let message = error.to_string();
-    let cause =
-        message.split_once("failed to compile JSON schema: ").and_then(|(_, cause)| cause.lines().next());
-    format!("cannot be compiled: {:.MAX_ERROR_CHARACTERS$}", cause.unwrap_or(&message))
+    let cause = if message.contains("NoExtension") {
+        "it allows no text at all"
+    } else if message.contains("panic:") {
+        "it is beyond what the grammar engine can handle"
+    } else if let Some((_, cause)) = message.split_once("failed to compile JSON schema: ") {
+        // What follows quotes a grammar of Weft's own.
+        cause.lines().next().unwrap_or_default()
+    } else {
+        message.split("Stack backtrace").next().unwrap_or_default().trim_end()
+    };
+    format!("cannot be compiled: {cause:.MAX_ERROR_CHARACTERS$}")
 }

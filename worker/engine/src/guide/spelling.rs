@@ -117,9 +117,11 @@ impl StringGuard {
             }
         }
         if proper.values().any(|&is_proper| is_proper) {
+            let is_proper = |next| proper.get(&next) == Some(&true);
             for token in mask.to_list() {
-                let next = Some(token).filter(|_| !trie.token(token).starts_with(b"\""));
-                mask.set(token as usize, proper.get(&next) == Some(&true));
+                // A token that begins with a quote may also go on with a string, after a backslash.
+                let closes = is_proper(None) && trie.token(token).starts_with(b"\"");
+                mask.set(token as usize, closes || is_proper(Some(token)));
             }
         }
     }
