@@ -7,7 +7,7 @@ PREFIX ?= $(HOME)/.local
 REPOSITORY ?= localhost/weft
 TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
-.PHONY: build run test install uninstall dist images test-chart test-install test-kubernetes gpu-bundle
+.PHONY: build run test install uninstall dist images test-chart test-install test-smollm3 test-kubernetes gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -45,6 +45,10 @@ test-chart:
 test-install: build
 	@scripts/setup.sh test
 	.venv/bin/python -m pytest tests/deployment/installation.py
+
+test-smollm3: build
+	@scripts/setup.sh test
+	.venv/bin/python -m pytest -rP -m smollm3
 
 # In a new namespace of kubectl's current cluster. VALUES names a file of values that the cluster needs.
 test-kubernetes: override DEVICE = cpu

@@ -89,6 +89,28 @@ def test_an_added_run_of_spaces_is_spaces_and_offsets_leave_out_the_start_token(
     assert (choice["text"], choice["logprobs"]["text_offset"]) == (" the a" + " " * 8, [0, 0, 4, 6, 10])
 
 
+def test_the_embedding_scale_is_rounded_to_the_dtype(tmp_path):
+    """The root of 56 is 7.483, and 7.469 in bf16. The layers add nothing, and a large epsilon keeps the
+    last norm from cancelling the scale."""
+    model = families.text_model("gemma3_text", {**families.GEMMA3, "hidden_size": 56, "rms_norm_eps": 1000.0})
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(torch.zeros_like(tensor) if ".layers." in name else torch.randn(tensor.shape).bfloat16())
+    model.save_pretrained(tmp_path)
+    families.write_tokenizer(tmp_path)
+    prompt = tokens(40, seed=1)
+
+    def error(scores, scale):
+        model.model.embed_tokens.embed_scale.fill_(scale)
+        logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(1)[range(39), prompt[1:]]
+        return (torch.tensor(scores) - logprobs).mean().abs()
+
+    for dtype, right, wrong in [("bf16", 7.46875, 56**0.5), ("f32", 56**0.5, 7.46875)]:
+        with Server(f"--dtype={dtype}", "--kernels=avx2", model=tmp_path) as server:
+            scores = server.score(prompt)
+        assert error(scores, right) < error(scores, wrong) / 10
+
+
 def test_a_stored_head_outranks_a_config_that_ties_it(checkpoint, copy_of):
     folder, prompt = copy_of("llama"), tokens(9, seed=1)
     families.respell(folder, lambda config: config.update(tie_word_embeddings=True))

@@ -113,9 +113,11 @@ def with_mxfp4_experts(folder: Path) -> None:
 PIXTRAL = {**VISION, "model_type": "pixtral", "head_dim": 8}
 LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}}
 QWEN2 = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "tie_word_embeddings": True}
+SMOLLM3 = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW, "pad_token_id": 0}
 # For each: how to build it, how to save it, and what to do to the files then.
 FAMILIES: dict[str, tuple[Callable[[], Any], Fields, Callable[[Path], None] | None]] = {
     "llama": (lambda: text_model("llama", {"attention_bias": True, "mlp_bias": True}), {}, None),
+    "smollm3": (lambda: text_model("smollm3", SMOLLM3), {}, None),
     "mistral": (lambda: text_model("mistral", {"sliding_window": WINDOW}).half(), {}, None),
     "mistral-multimodal": (lambda: multimodal("mistral3", {"model_type": "mistral"}, vision_config=PIXTRAL), {}, None),
     "qwen2": (lambda: text_model("qwen2", QWEN2), {"max_shard_size": "100KB"}, None),

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use half::{bf16, f16};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bf16,
@@ -14,6 +16,15 @@ impl Dtype {
 
     pub fn bytes(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// The nearest number that this format has.
+    pub fn round(self, number: f32) -> f32 {
+        match self {
+            Self::Bf16 => bf16::from_f32(number).into(),
+            Self::F16 => f16::from_f32(number).into(),
+            Self::F32 => number,
+        }
     }
 }
 

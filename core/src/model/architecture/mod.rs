@@ -36,13 +36,14 @@ pub struct Architecture {
     pub norm_epsilon: f32,
     /// Added to the stored weights of every norm.
     pub norm_offset: f32,
+    /// Models are trained with it rounded to their dtype, and so it is rounded when they are loaded.
     pub embedding_scale: f32,
     /// The width of an embedding that each layer has of its own for each token.
     pub layer_embedding_size: Option<usize>,
     pub tied_embeddings: bool,
     /// Logits are squeezed by a tanh to within this.
     pub logit_cap: Option<f32>,
-    /// The format that the checkpoint says its weights have.
+    /// The format of the weights: the one that the checkpoint names, unless a worker is told to use another.
     pub dtype: Dtype,
 }
 

@@ -95,6 +95,7 @@ impl Backend {
         let (model, ranks) = (Architecture::read(files.config())?, assignment.tensor_parallel);
         model.check_ranks(ranks)?;
         let dtype = self.options.dtype.or(model.dtype);
+        let model = Architecture { dtype, ..model };
         let order = Order { files, assignment, model, dtype, ranks, kv_cache: self.options.kv_cache };
         match &self.devices {
             Devices::Cpus(cpus) => cpus.load(order),

@@ -1,5 +1,7 @@
 //! One layer: attention, the feed-forward branches, and what some families do around them.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use anyhow::Result;
 use weft_core::model::architecture::{self, Activation};
 
@@ -39,7 +41,8 @@ enum Feed<O: Ops> {
 /// table, every rank holds all of it.
 pub struct LayerEmbedding<O: Ops> {
     table: TokenTable<O>,
-    size: usize,
+    /// The factor on the table's rows.
+    table_scale: f32,
     projection: Linear<O>,
     projection_norm: Norm<O>,
     gate: Linear<O>,
@@ -150,10 +153,11 @@ impl<O: Ops> LayerEmbedding<O> {
     fn load(model: &Loader<O>, layer: &Loader<O>, index: usize, size: usize) -> Result<Self> {
         let (width, share) = (model.model.layers.len() * size, index * size..(index + 1) * size);
         // The norm's weights take the factor that `embed` leaves off the table's rows.
-        let weight = model.norm_weight("per_layer_projection_norm", size)? / (size as f64).sqrt();
+        let table_scale = model.model.dtype.round((size as f32).sqrt());
+        let weight = model.norm_weight("per_layer_projection_norm", size)? / f64::from(table_scale);
         Ok(Self {
             table: model.token_table("embed_tokens_per_layer", width, share.clone())?,
-            size,
+            table_scale,
             projection: model
                 .by_outputs(&[Outputs { name: "per_layer_model_projection", width, share }], false)?,
             projection_norm: model.norm_of(&weight),
@@ -173,7 +177,7 @@ impl<O: Ops> LayerEmbedding<O> {
         let mut rows = self.table.embed(rank, batch)?;
         rank.ops.adjust(
             &mut rows,
-            Adjustment { added: Some(&projected), ..Adjustment::times((self.size as f32 / 2.0).sqrt()) },
+            Adjustment { added: Some(&projected), ..Adjustment::times(self.table_scale * FRAC_1_SQRT_2) },
         );
         Ok(rows)
     }

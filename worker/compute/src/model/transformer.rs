@@ -63,7 +63,7 @@ impl<O: Ops> Transformer<O> {
         }
         Ok(Self {
             embeddings,
-            embedding_scale: model.embedding_scale,
+            embedding_scale: model.dtype.round(model.embedding_scale),
             rotaries: model
                 .rotaries
                 .iter()

@@ -11,14 +11,17 @@ pub const LLAMA: Family = Family {
     model_types: &["llama"],
     defaults: || json!({"hidden_act": "silu", "max_position_embeddings": 2048}),
     quantisation: None,
-    describe: |config| {
-        let (has_bias, feed) = (config.flag("attention_bias")?, dense(config, config.flag("mlp_bias")?)?);
-        let layer = |_, plain| {
-            Ok((Attention { has_input_bias: has_bias, has_output_bias: has_bias, ..plain }, feed.clone()))
-        };
-        stack(config, config.activation("hidden_act")?, layer)
-    },
+    describe,
 };
+
+pub fn describe(config: &Config) -> Result<Architecture> {
+    let has_bias = config.flag("attention_bias")?;
+    let feed = dense(config, config.flag("mlp_bias")?)?;
+    let layer = |_, plain| {
+        Ok((Attention { has_input_bias: has_bias, has_output_bias: has_bias, ..plain }, feed.clone()))
+    };
+    stack(config, config.activation("hidden_act")?, layer)
+}
 
 pub fn dense(config: &Config, has_bias: bool) -> Result<Feed> {
     Ok(Feed::Dense { width: config.width("intermediate_size")?, has_bias })

@@ -6,6 +6,7 @@ mod gpt_oss;
 mod llama;
 mod mistral;
 mod qwen;
+mod smollm3;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
@@ -25,8 +26,9 @@ struct Family {
     describe: fn(&Config) -> Result<Architecture>,
 }
 
-const FAMILIES: [Family; 8] = [
+const FAMILIES: [Family; 9] = [
     llama::LLAMA,
+    smollm3::SMOLLM3,
     mistral::MISTRAL,
     qwen::QWEN2,
     qwen::QWEN3,
