@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import threading
@@ -10,10 +11,15 @@ import time
 
 from harness import Role, Server, weft
 
+# These lie below the range from which Linux picks ports, so no other socket gets one between its choice and its use.
+PORTS = iter(random.sample(range(20000, 32768), 2000))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def eventually(probe, seconds=90):
