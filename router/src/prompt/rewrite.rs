@@ -14,14 +14,13 @@ const MISTRAL_ID_LENGTH: usize = 9;
 pub type Rewrite = fn(Vec<Value>) -> Vec<Value>;
 
 /// From the one that changes least to the one that changes most.
-pub const REWRITES: [Rewrite; 8] = [
+pub const REWRITES: [Rewrite; 7] = [
     join_parts,
     shorten_call_ids,
     separate_calls,
     merge_instructions,
     move_instructions_to_user,
     write_calls_as_text,
-    write_results_as_text,
     merge_turns,
 ];
 
